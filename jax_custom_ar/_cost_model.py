@@ -40,7 +40,7 @@ _PCIE = {
     "psum_small": Line(20.0, 20),
     "psum_large": Line(20.0, 20),
 }
-# Assumed: an exchange with no published timings follows another's line, with this times its latency.
+# Assumed: an exchange with no published timings follows another's, at this times the latency.
 _BORROWED = {
     "one_shot_pull": ("one_shot", 1.5),
     "multicast_one_shot": ("one_shot", 1.0),
@@ -110,7 +110,7 @@ def _line(curve: str, world: int, topology: Topology) -> Line:
     if curve == "two_shot":
         # Not published for two ranks, where it is one-shot's bytes and one more wait.
         pair = FITTED[family, "one_shot"][2]
-        lines = {2: Line(2 * pair.latency_us, pair.gb_per_s), **lines}
+        lines = {2: Line(min(2 * pair.latency_us, lines[4].latency_us), pair.gb_per_s), **lines}
     if world in lines:
         return lines[world]
     low, high = (lines[2], lines[4]) if world < 4 else (lines[4], lines[8])

@@ -97,11 +97,13 @@ class _Survey:
         nvml = self.nvml
         # CUDA's UUID is 16 bytes with no prefix, so only NVML knows whether it is a MIG instance.
         digits = bare.uuid.removeprefix("GPU-").removeprefix("MIG-")
-        if self.ask(nvml.nvmlDeviceGetHandleByUUID, f"MIG-{digits}") is not None:
-            return dataclasses.replace(bare, mig=True)
         gpu = self.ask(nvml.nvmlDeviceGetHandleByUUID, f"GPU-{digits}", about=bare.uuid)
         if gpu is None:
-            return bare
+            if self.ask(nvml.nvmlDeviceGetHandleByUUID, f"MIG-{digits}") is None:
+                return bare
+            self.notes.clear()
+            return dataclasses.replace(bare, mig=True)
+        # CUDA's older UUID call names the parent of a MIG instance.
         mig_mode = self.ask(nvml.nvmlDeviceGetMigMode, gpu)
         if mig_mode and mig_mode[0] == nvml.NVML_DEVICE_MIG_ENABLE:
             return dataclasses.replace(bare, mig=True)
@@ -148,7 +150,8 @@ class _Survey:
         nvml, nvswitch, wired = self.nvml, False, set()
         for link in range(nvml.NVML_NVLINK_MAX_LINKS):
             # Links past the card's last are refused too, which is no news.
-            if not self.ask(nvml.nvmlDeviceGetNvLinkState, gpu, link, about="NVLink" * (link == 0)):
+            about = "" if link else "NVLink"
+            if not self.ask(nvml.nvmlDeviceGetNvLinkState, gpu, link, about=about):
                 continue
             remote = self.ask(nvml.nvmlDeviceGetNvLinkRemoteDeviceType, gpu, link)
             if remote == nvml.NVML_NVLINK_DEVICE_TYPE_SWITCH:
@@ -167,20 +170,21 @@ class _Survey:
 
     def clique(self, gpu: Any) -> str | None:
         nvml = self.nvml
-        for info, query in (
-            (nvml.c_nvmlGpuFabricInfoV_t(), nvml.nvmlDeviceGetGpuFabricInfoV),
-            # Older drivers have only this one, and newer bindings may drop it.
-            (nvml.c_nvmlGpuFabricInfo_t(), getattr(nvml, "nvmlDeviceGetGpuFabricInfo", None)),
-        ):
-            if query is None or self.ask(query, gpu, ctypes.byref(info)) is None:
+        # Older drivers have only the second call, and newer bindings may drop it.
+        for name in ("GpuFabricInfoV", "GpuFabricInfo"):
+            if not hasattr(nvml, f"nvmlDeviceGet{name}"):
+                continue
+            info = getattr(nvml, f"c_nvml{name}_t")()
+            if self.ask(getattr(nvml, f"nvmlDeviceGet{name}"), gpu, ctypes.byref(info)) is None:
                 continue
             if info.state == nvml.NVML_GPU_FABRIC_STATE_NOT_SUPPORTED:
                 return None
             if info.state != nvml.NVML_GPU_FABRIC_STATE_COMPLETED or info.status:
                 self.notes.append("the GPU has not joined its NVLink fabric; check fabric manager")
                 return None
-            # A lone NVSwitch node reports a finished fabric too, with a UUID of zeros.
+            # Raw bytes, because some pynvml releases decode this field as text.
             cluster = ctypes.string_at(ctypes.addressof(info) + type(info).clusterUuid.offset, 16)
+            # A lone NVSwitch node reports a finished fabric too, with a UUID of zeros.
             return f"{cluster.hex()}/{info.cliqueId}" if any(cluster) else None
         return None
 

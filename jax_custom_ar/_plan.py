@@ -264,7 +264,7 @@ def _estimate(
 
 
 def _listed(times: dict[str, float]) -> str:
-    return ", ".join(f"{e} {times[e]:.1f} µs" for e in sorted(times, key=times.__getitem__))
+    return ", ".join(f"{e} {times[e]:.1f} us" for e in sorted(times, key=times.__getitem__))
 
 
 def wire_bytes(exchange: str, world: int, request: Request) -> int:

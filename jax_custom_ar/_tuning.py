@@ -3,13 +3,12 @@
 import bisect
 import contextlib
 import dataclasses
-import fcntl
 import hashlib
 import json
 import numbers
 import os
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -100,9 +99,8 @@ class Tuning:
         target = Path(path).expanduser().resolve()
         target.parent.mkdir(parents=True, exist_ok=True)
         scratch = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
-        directory = os.open(target.parent, os.O_RDONLY)
-        try:
-            _lock(directory)
+        with _locked(target.parent), contextlib.ExitStack() as cleanup:
+            cleanup.callback(scratch.unlink, missing_ok=True)
             kept = self.load(path).groups if target.exists() and target.stat().st_size else ()
             merged = {group.kind: group for group in (*kept, *self.groups)}
             with scratch.open("x", encoding="utf-8") as file:
@@ -110,9 +108,6 @@ class Tuning:
                 file.flush()
                 os.fsync(file.fileno())
             scratch.replace(target)
-        finally:
-            scratch.unlink(missing_ok=True)
-            os.close(directory)
 
     def digest(self) -> str:
         """Equal on two ranks exactly when they hold the same timings."""
@@ -134,10 +129,18 @@ class Tuning:
         return dataclasses.replace(self, groups=(group,))
 
 
-def _lock(directory: int) -> None:
-    """Keeps two writers from dropping each other's groups, until the descriptor is closed."""
-    with contextlib.suppress(OSError):  # Some network file systems have no such lock.
-        fcntl.flock(directory, fcntl.LOCK_EX)
+@contextlib.contextmanager
+def _locked(directory: Path) -> Iterator[None]:
+    """Keeps two writers from dropping each other's groups."""
+    with contextlib.ExitStack() as cleanup:
+        # Windows and some network file systems have no such lock.
+        with contextlib.suppress(ImportError, OSError):
+            import fcntl
+
+            descriptor = os.open(directory, os.O_RDONLY)
+            cleanup.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
 
 
 def _name(card: str, world: int, link: str) -> str:
@@ -235,7 +238,7 @@ def _ladder(exchange: str, rungs: Iterable[tuple[Any, Any]]) -> Ladder:
     for size, us in rungs:
         if not _is_count(size):
             raise ValueError(f"{exchange} has the size {size!r}; sizes are whole numbers of bytes")
-        if isinstance(us, bool) or not isinstance(us, numbers.Real) or not 0 < us < _LARGEST:
+        if not _is_positive(us, numbers.Real):
             raise ValueError(f"{exchange} took {us!r} at {size} bytes; times are positive numbers")
         if size in ladder:
             raise ValueError(f"{exchange} has the size {size} twice")
@@ -246,5 +249,8 @@ def _ladder(exchange: str, rungs: Iterable[tuple[Any, Any]]) -> Ladder:
 
 
 def _is_count(value: Any) -> bool:
-    whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-    return whole and 0 < value < _LARGEST
+    return _is_positive(value, numbers.Integral)
+
+
+def _is_positive(value: Any, kind: Any) -> bool:
+    return isinstance(value, kind) and type(value) is not bool and 0 < value < _LARGEST
