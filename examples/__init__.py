@@ -1,0 +1,1 @@
+"""A tensor-parallel Llama decoder on the fused all-reduce. See docs/example-model.md."""
