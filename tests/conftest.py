@@ -1,6 +1,179 @@
+"""The ways to run ranks, as pytest options. `python -m tests.run` goes through all of them.
+
+A test runs in every way if it uses the `ranks` fixture or has a `needs` marker, and otherwise in
+the default way alone. Its world is its parameter `world`, or `needs(world=...)`, or else 4 if it
+uses `ranks`; it is deselected in a way with fewer ranks.
+"""
+
+import json
 import os
 
 # XLA's CPU collectives deadlock when devices outnumber the threads in its pool.
 os.environ.setdefault("PJRT_NPROC", "32")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "16")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import jax
+import pytest
+
+pytest.register_assert_rewrite("tests.ways", "tests.oracle", "tests.cases")
+
+from tests import launch, ways  # noqa: E402
+
+RANKS = ("devices", "vmap", "processes")
+KERNELS = ("plain", "emulated", "cuda")
+MARKERS = (
+    "needs(kernels=, ranks=, collectives=False, world=): deselect in ways that lack any of these; "
+    "kernels and ranks take a name or several, and collectives means XLA's own",
+    "exhaustive: one of many cases; runs in the default way and under vmap only",
+    "sanitize: part of the compact set that runs under compute-sanitizer",
+    "download: fetches a model, so runs with plain kernels only",
+)
+# After one of these a CUDA context is dead, and every later test would fail.
+_FATAL = ("illegal", "launch_failed", "launch failure", "misaligned", "did not join connect")
+
+_WAY = pytest.StashKey[ways.Way]()
+_FAILED = pytest.StashKey[bool]()
+
+
+def pytest_addoption(parser):
+    group = parser.getgroup("ways to run ranks")
+    group.addoption("--ranks", choices=RANKS, default="devices", help="what a rank is")
+    group.addoption(
+        "--kernels",
+        choices=KERNELS,
+        default="plain",
+        help="plain JAX on CPUs, the kernels compiled for the host, or the kernels on a GPU",
+    )
+    group.addoption("--no-skips", action="store_true", help="fail any test that is skipped")
+    group.addoption("--outcomes", metavar="FILE", help="append a JSON line as tests start and end")
+
+
+def pytest_configure(config):
+    for marker in MARKERS:
+        config.addinivalue_line("markers", marker)
+    way = config.stash[_WAY] = ways.Way(config.option.ranks, config.option.kernels)
+    platforms = "cpu"
+    if way.kernels == "cuda":
+        platforms = "cuda" if way.ranks == "processes" else "cuda,cpu"
+    os.environ["JAX_PLATFORMS"] = platforms
+    jax.config.update("jax_platforms", platforms)
+    if way.ranks == "processes":
+        if launch.PROCESS_VARIABLE not in os.environ:
+            raise pytest.UsageError("start processes with python -m tests.launch --processes N")
+        launch.join()
+    if way.kernels == "emulated":
+        from tests import emulator
+
+        emulator.install()
+    if config.option.outcomes and not hasattr(config, "workerinput"):
+        config.pluginmanager.register(Outcomes(config.option.outcomes))
+
+
+def _allows(way, world=1, kernels=KERNELS, ranks=RANKS, collectives=False):
+    kernels, ranks = ({names} if isinstance(names, str) else {*names} for names in (kernels, ranks))
+    if unknown := (kernels - {*KERNELS}) | (ranks - {*RANKS}):
+        raise pytest.UsageError(f"needs names {unknown}; use any of {KERNELS} and {RANKS}")
+    fits = way.kernels in kernels and way.ranks in ranks and way.holds(world)
+    return fits and (way.has_collectives or not collectives)
+
+
+def _selected(item, way):
+    needs = [marker.kwargs for marker in item.iter_markers("needs")]
+    uses_ranks = "ranks" in getattr(item, "fixturenames", ())
+    if not needs and not uses_ranks:
+        return way.is_default
+    if item.get_closest_marker("download") and way.kernels != "plain":
+        return False
+    if item.get_closest_marker("exhaustive") and not (way.is_default or way.ranks == "vmap"):
+        return False
+    if not any("world" in need for need in needs):
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        needs.append({"world": parameters.get("world", 4 if uses_ranks else 1)})
+    return all(_allows(way, **need) for need in needs)
+
+
+def pytest_collection_modifyitems(config, items):
+    chosen = {item: _selected(item, config.stash[_WAY]) for item in items}
+    config.hook.pytest_deselected(items=[item for item in items if not chosen[item]])
+    items[:] = [item for item in items if chosen[item]]
+
+
+@pytest.fixture(scope="session")
+def way(pytestconfig):
+    return pytestconfig.stash[_WAY]
+
+
+@pytest.fixture(scope="session")
+def pool(way):
+    return ways.Pool(way)
+
+
+@pytest.fixture
+def ranks(pool, request):
+    """`ranks(world, **connect_options)` gives connected `ways.Ranks`."""
+    yield pool.ranks
+    pool.tidy(request.node.stash.get(_FAILED, False))
+    if pool.agree(request.session.shouldfail) and not request.session.shouldfail:
+        request.session.shouldfail = "another process has stopped"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call():
+    try:
+        return (yield)
+    except ways.SatOut:
+        return True
+
+
+def _forbid_skip(config, report):
+    if report.skipped and config.option.no_skips and not hasattr(report, "wasxfail"):
+        report.outcome, report.longrepr = "failed", f"--no-skips: {report.longrepr[-1]}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _forbid_skip(collector.config, (yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = _forbid_skip(item.config, (yield))
+    if report.failed:
+        item.stash[_FAILED] = True
+        error = str(call.excinfo.value).lower() if call.excinfo else ""
+        stuck = call.duration >= ways.TIMEOUT or any(word in error for word in _FATAL)
+        if stuck and item.config.stash[_WAY].kernels != "plain":
+            item.session.shouldfail = f"later tests would fail or wait as {item.name} did"
+    return report
+
+
+class Outcomes:
+    """Writes as it goes, so that a run that crashes or is killed still names its last test."""
+
+    def __init__(self, path):
+        self._path = path
+
+    def _write(self, test, outcome, message=""):
+        line = {"process": os.getpid(), "test": test, "outcome": outcome, "message": message}
+        with open(self._path, "a") as file:
+            file.write(json.dumps(line) + "\n")
+
+    def _write_failure(self, report):
+        crash = getattr(report.longrepr, "reprcrash", None)
+        message = crash.message[:1500] if crash else report.longreprtext[-1500:]
+        self._write(report.nodeid, "failed", message)
+
+    def pytest_runtest_logstart(self, nodeid):
+        self._write(nodeid, "started")
+
+    def pytest_collectreport(self, report):
+        if report.failed:
+            self._write_failure(report)
+
+    def pytest_runtest_logreport(self, report):
+        if report.failed:
+            self._write_failure(report)
+        elif report.skipped or report.when == "call":
+            self._write(report.nodeid, report.outcome)

@@ -1,0 +1,176 @@
+"""Runs one function on W ranks, whether they are devices, a `vmap` axis or processes."""
+
+import contextlib
+import dataclasses
+import os
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jax_custom_ar as car
+from jax_custom_ar._rendezvous import Rendezvous
+from tests import many_devices
+
+AXIS = "tp"
+TIMEOUT = 20.0
+
+
+class SatOut(BaseException):
+    """This process holds no rank of the test's world, so the test passes here at once."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Way:
+    """What the ranks are ("devices", "vmap", "processes") and run ("plain", "emulated", "cuda")."""
+
+    ranks: str
+    kernels: str
+
+    @property
+    def is_default(self):
+        return self == Way("devices", "plain")
+
+    @property
+    def has_collectives(self):
+        """Whether XLA's own collectives work."""
+        return self.ranks == "vmap" or many_devices.VARIABLE not in os.environ
+
+    def holds(self, world):
+        return self.ranks == "vmap" or world <= jax.device_count()
+
+
+class Ranks:
+    """W connected ranks along the axis "tp".
+
+    Attributes:
+      mesh: their devices, or None under `vmap`.
+      local_ranks: the ranks whose results this process sees.
+    """
+
+    def __init__(self, way, world, **connect_options):
+        self.way, self.world = way, world
+        options = {"timeout": TIMEOUT} | connect_options
+        if way.ranks == "vmap":
+            self.mesh, self.local_ranks = None, list(range(world))
+            self.connection = car.connect_vmap(world, **options)
+            return
+        devices = jax.devices()[:world]
+        self.mesh = Mesh(np.array(devices), (AXIS,))
+        self.local_ranks = [r for r, device in enumerate(devices) if device in jax.local_devices()]
+        if not self.local_ranks:
+            raise SatOut
+        self.connection = car.connect(self.mesh, AXIS, **options)
+
+    def jit(self, fn, **jit_options):
+        """`fn(*own, *replicated)` as a jitted function of the two values that `put` gives."""
+
+        def one_rank(own, replicated):
+            return fn(*own, *replicated)
+
+        if self.mesh is None:
+            mapped = jax.vmap(one_rank, (0, None), axis_name=AXIS, axis_size=self.world)
+            return jax.jit(mapped, **jit_options)
+
+        @jax.shard_map(mesh=self.mesh, in_specs=(P(AXIS), P()), out_specs=P(AXIS))
+        def one_shard(own, replicated):
+            results = one_rank(jax.tree.map(lambda a: a.squeeze(0), own), replicated)
+            return jax.tree.map(lambda a: jax.lax.expand_dims(a, [0]), results)
+
+        return jax.jit(one_shard, **jit_options)
+
+    def put(self, varying=(), replicated=()):
+        """Moves two sequences of NumPy pytrees to the ranks. Arrays in `varying` are `[W, ...]`."""
+        for array in jax.tree.leaves(varying):
+            assert len(array) == self.world, f"a varying array has shape {array.shape}"
+        assert isinstance(varying, tuple | list), "varying is a sequence of arguments"
+        assert isinstance(replicated, tuple | list), "replicated is a sequence of arguments"
+
+        def place(arrays, spec):
+            def one(array):
+                array = np.asarray(array)
+                if self.mesh is None:
+                    return jax.device_put(array)
+                # Between processes, `device_put` would run a collective to compare the values.
+                sharding = NamedSharding(self.mesh, spec)
+                return jax.make_array_from_callback(array.shape, sharding, lambda i: array[i])
+
+            return jax.tree.map(one, tuple(arrays))
+
+        return place(varying, P(AXIS)), place(replicated, P())
+
+    def fetch(self, results):
+        """Each local rank's own copy of the results, as NumPy `[len(local_ranks), ...]`."""
+
+        def one(array):
+            if self.mesh is None:
+                return np.asarray(array)
+            if array.size == 0:
+                return np.zeros((len(self.local_ranks), *array.shape[1:]), array.dtype)
+            shards = {shard.device: np.asarray(shard.data) for shard in array.addressable_shards}
+            return np.concatenate([shards[self.mesh.devices[rank]] for rank in self.local_ranks])
+
+        return jax.tree.map(one, results)
+
+    def compile(self, fn, **jit_options):
+        """A function of `(varying, replicated)` that does as `run`, and compiles once a shape."""
+        jitted = self.jit(fn, **jit_options)
+        return lambda varying=(), replicated=(): self.fetch(jitted(*self.put(varying, replicated)))
+
+    def run(self, fn, varying=(), replicated=()):
+        """The results of `fn(*own, *replicated)`, with a leading dimension of local ranks."""
+        return self.compile(fn)(varying, replicated)
+
+    @contextlib.contextmanager
+    def kernels_ran(self, at_least=1):
+        """Asserts that every local rank ran that many exchange kernels, and that none failed."""
+        before = self.connection.epochs()
+        try:
+            yield
+        except AssertionError:
+            self.connection.check()  # A timeout explains a wrong value better than the value does.
+            raise
+        self.connection.check()
+        if self.way.kernels == "plain" or self.world == 1:
+            return
+        after = self.connection.epochs()
+        assert after, f"no kernel can run: {self.connection.topology.reason}"
+        launches = {rank: (after[rank] - before[rank]) % 2**32 for rank in after}
+        assert min(launches.values()) >= at_least, f"ranks ran {launches} kernels, not {at_least}"
+
+
+class Pool:
+    """Keeps ranks connected from test to test, and the processes of a job in step."""
+
+    def __init__(self, way):
+        self.way = way
+        self._held = {}
+        self._meeting = Rendezvous("tests", range(jax.process_count()), 6 * TIMEOUT)
+
+    def ranks(self, world=4, **connect_options):
+        assert self.way.holds(world), (
+            f"this way has {jax.device_count()} ranks; give the test a parameter `world`, or "
+            f"mark it needs(world={world}), so that it is deselected"
+        )
+        options, held = self._held.get(world, (None, None))
+        if options != connect_options or held.connection.closed:
+            self._held[world] = connect_options, Ranks(self.way, world, **connect_options)
+        return self._held[world][1]
+
+    def agree(self, flag):
+        """Waits for every process, and returns whether `flag` is true in any."""
+        return any(self._meeting.exchange(bool(flag)).values())
+
+    def tidy(self, test_failed):
+        """After a test: if a connection may be unusable in any process, all start afresh."""
+        for _, held in self._held.values():
+            try:
+                held.connection.check()
+            except car.CollectiveError:
+                test_failed = True
+            test_failed |= held.connection.closed
+        if self.agree(test_failed):
+            while self._held:
+                with contextlib.suppress(car.CollectiveError):
+                    self._held.popitem()[1][1].connection.close()
