@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import os
 
 import jax
@@ -11,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_custom_ar as car
 from jax_custom_ar._rendezvous import Rendezvous
-from tests import many_devices
+from tests import many_devices, oracle
 
 AXIS = "tp"
 TIMEOUT = 20.0
@@ -121,6 +122,18 @@ class Ranks:
     def run(self, fn, varying=(), replicated=()):
         """The results of `fn(*own, *replicated)`, with a leading dimension of local ranks."""
         return self.compile(fn)(varying, replicated)
+
+    def agreed(self, results):
+        """One copy of fetched results, once all ranks of all processes show the same bits."""
+        digest = hashlib.sha256(b"".join(a[:1].tobytes() for a in jax.tree.leaves(results)))
+        if self.way.ranks == "processes":
+            meeting = Rendezvous(f"tests/{self.world}", range(self.world), TIMEOUT)
+            digests = meeting.exchange(digest.hexdigest()[:16])
+            assert len(set(digests.values())) == 1, f"processes hold different bits: {digests}"
+        return jax.tree.map_with_path(
+            lambda path, a: oracle.same_on_all_ranks(f"result{jax.tree_util.keystr(path)}", a),
+            results,
+        )
 
     @contextlib.contextmanager
     def kernels_ran(self, at_least=1):
