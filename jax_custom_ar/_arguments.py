@@ -16,16 +16,21 @@ from jax_custom_ar._spec import Arrays, Spec
 _FLOAT32 = np.finfo(np.float32)
 
 
-def _arrays(**named: Any) -> Arrays:
-    arrays = {}
-    for name, value in named.items():
-        if isinstance(value, jax.Array):
-            arrays[name] = value
-        elif isinstance(value, np.ndarray | np.generic | numbers.Real):
-            arrays[name] = jnp.asarray(value)
-        elif value is not None or name in ("x", "expert_indices"):
-            raise TypeError(f"{name} is a {type(value).__name__}; pass an array")
-    return arrays
+def _array(label: str, value: Any) -> jax.Array:
+    if isinstance(value, jax.Array):
+        return value
+    if isinstance(value, np.ndarray | np.generic | numbers.Real):
+        return jnp.asarray(value)
+    raise TypeError(f"{label} is a {type(value).__name__}; pass an array")
+
+
+def _optional(prefix: str, **named: Any) -> Arrays:
+    """The operands that were given. Errors call them by `prefix` and the caller's own word."""
+    return {
+        name: _array(prefix + name.removeprefix("expert_"), value)
+        for name, value in named.items()
+        if value is not None
+    }
 
 
 def _number(name: str, value: Any, least: float, rule: str) -> float:
@@ -43,25 +48,41 @@ def _flag(name: str, value: Any) -> bool:
 
 
 def _scale(scale: Any) -> Any:
-    if scale is None or isinstance(scale, numbers.Real):
-        return np.float32(_number("quant.scale", scale, _FLOAT32.tiny, "positive and finite"))
-    # A Python number that came through `jit` is weakly typed.
-    return scale.astype(jnp.float32) if getattr(scale, "weak_type", False) else scale
+    if isinstance(scale, jax.Array):
+        # A Python number that came through `jit` is weakly typed.
+        return scale.astype(jnp.float32) if jax.typeof(scale).weak_type else scale
+    if isinstance(scale, np.ndarray | np.generic) and not isinstance(scale, numbers.Real):
+        if scale.shape or scale.dtype not in (np.float32, np.float64):
+            return scale  # The shape rule says what is wrong with it.
+        scale = scale.item()
+    return np.float32(_number("quant.scale", scale, _FLOAT32.tiny, "positive and finite"))
+
+
+def _count(count: Any) -> Any:
+    if type(count) is not int:
+        return count
+    if not -(2**31) <= count < 2**31:
+        raise ValueError(f"ExpertSum.count is {count}; it must fit int32")
+    return np.int32(count)
 
 
 def source(x: Source) -> tuple[Spec, Arrays]:
     """A call that only produces this rank's contribution."""
     spec = Spec(plain_jax=_config.disabled())
     if isinstance(x, ExpertSum):
-        count = np.int32(x.count) if type(x.count) is int else x.count
-        return spec.replace(source="expert_sum"), _arrays(
-            x=x.outputs, expert_weights=x.weights, expert_count=count, shared=x.shared
+        operands = {"x": _array("ExpertSum.outputs", x.outputs)}
+        return spec.replace(source="expert_sum"), operands | _optional(
+            "ExpertSum.", expert_weights=x.weights, expert_count=_count(x.count), shared=x.shared
         )
     if isinstance(x, ExpertGather):
-        return spec.replace(source="expert_gather"), _arrays(
-            x=x.outputs, expert_weights=x.weights, expert_indices=x.indices, shared=x.shared
+        operands = {
+            "x": _array("ExpertGather.outputs", x.outputs),
+            "expert_indices": _array("ExpertGather.indices", x.indices),
+        }
+        return spec.replace(source="expert_gather"), operands | _optional(
+            "ExpertGather.", expert_weights=x.weights, shared=x.shared
         )
-    return spec, _arrays(x=x)
+    return spec, {"x": _array("x", x)}
 
 
 def with_norm(
@@ -84,8 +105,8 @@ def with_norm(
             f"quant is {quant!r}; pass FP8(...), DynamicFP8(...), MXFP8(...), NVFP4(...) or None"
         )
     scale = _scale(quant.scale) if isinstance(quant, FP8 | NVFP4) else None
-    operands |= _arrays(
-        residual=residual, weight=weight, bias=bias, pre_weight=pre_weight, scale=scale
+    operands |= _optional(
+        "", residual=residual, weight=weight, bias=bias, pre_weight=pre_weight, scale=scale
     )
     spec = spec.replace(
         norm=True,
