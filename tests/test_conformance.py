@@ -110,6 +110,25 @@ def test_sixteen_bit_calls_with_plain_options(ranks, case):
     cases.check(case, ranks)
 
 
+@each(
+    (
+        on(via, dtype=dtype, shape=shape, shard_residual=via != "local", **PATTERNS[name])
+        for via in ("local", "two_shot")
+        for dtype, shape, name in (
+            ("bf16", (1, 8192), "fp8"),
+            ("f16", (5, 2880), "nvfp4"),
+            ("bf16", (3, 16384), "out_nvfp4"),
+            ("f16", (3, 32768), "out_fp8"),
+            ("bf16", (3, 4096), "norm"),
+        )
+    ),
+    everywhere=6,
+    sanitized=2,
+)
+def test_plain_options_on_one_device_or_sharded(ranks, case):
+    cases.check(case, ranks)
+
+
 # Unaligned; clusters; the widest row on the chip; shared memory; scratch, aligned and not.
 WIDTHS = (1027, 7168, 16384, 32768, 16387, 32800, 24579)
 

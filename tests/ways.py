@@ -42,6 +42,21 @@ class Way:
         return self.ranks == "vmap" or world <= jax.device_count()
 
 
+def over_ranks(fn, mesh, world):
+    """`fn(*own, *replicated)` on each rank of `mesh`, or of a `vmap` axis if that is None."""
+
+    def one_rank(own, replicated):
+        return fn(*own, *replicated)
+
+    def one_shard(own, replicated):
+        results = one_rank(jax.tree.map(lambda a: a.squeeze(0), own), replicated)
+        return jax.tree.map(lambda a: jax.lax.expand_dims(a, [0]), results)
+
+    if mesh is None:
+        return jax.vmap(one_rank, (0, None), axis_name=AXIS, axis_size=world)
+    return jax.shard_map(one_shard, mesh=mesh, in_specs=(P(AXIS), P()), out_specs=P(AXIS))
+
+
 class Ranks:
     """W connected ranks along the axis "tp".
 
@@ -66,20 +81,7 @@ class Ranks:
 
     def jit(self, fn, **jit_options):
         """`fn(*own, *replicated)` as a jitted function of the two values that `put` gives."""
-
-        def one_rank(own, replicated):
-            return fn(*own, *replicated)
-
-        if self.mesh is None:
-            mapped = jax.vmap(one_rank, (0, None), axis_name=AXIS, axis_size=self.world)
-            return jax.jit(mapped, **jit_options)
-
-        @jax.shard_map(mesh=self.mesh, in_specs=(P(AXIS), P()), out_specs=P(AXIS))
-        def one_shard(own, replicated):
-            results = one_rank(jax.tree.map(lambda a: a.squeeze(0), own), replicated)
-            return jax.tree.map(lambda a: jax.lax.expand_dims(a, [0]), results)
-
-        return jax.jit(one_shard, **jit_options)
+        return jax.jit(over_ranks(fn, self.mesh, self.world), **jit_options)
 
     def put(self, varying=(), replicated=()):
         """Moves two sequences of NumPy pytrees to the ranks. Arrays in `varying` are `[W, ...]`."""
