@@ -47,7 +47,7 @@ class Workspace:
         if (name, geometry) not in _reserved:
             with self._driver.current(self._gpus[0]):
                 base = self._driver.reserve((geometry.world + 1) * geometry.size, GRANULE)
-                native = _native.module.Group(base, **dataclasses.asdict(geometry))
+                native = _native.module.make_group(base, **dataclasses.asdict(geometry))
             _reserved[name, geometry] = base, native
         self._base, self.native = _reserved[name, geometry]
 

@@ -52,7 +52,7 @@ def why_no_kernels(device: jax.Device) -> str:
     if driver.version() // 1000 < built // 1000:
         return (
             f"the driver supports CUDA {driver.version() // 1000}, and the module was built with "
-            f"CUDA {built // 1000}; update the driver, or install with JAX_CUSTOM_AR_CUDA=12"
+            f"CUDA {built // 1000}; update the driver, or build with a CUDA 12 compiler (see docs/install.md)"
         )
     gpu = driver.gpu(device)
     if gpu.architecture < OLDEST_ARCHITECTURE:

@@ -1,0 +1,39 @@
+cmake_minimum_required(VERSION 3.24...4.1)
+project(jax_custom_ar LANGUAGES CXX)
+include(ffi/sources.cmake)
+
+# The compiler comes from NVIDIA's wheels, unless JAX_CUSTOM_AR_NVCC names another.
+if(DEFINED ENV{JAX_CUSTOM_AR_NVCC})
+  set(NVCC "$ENV{JAX_CUSTOM_AR_NVCC}")
+else()
+  find_in_package(NVCC nvidia cu13/bin/nvcc)
+endif()
+cmake_path(GET NVCC PARENT_PATH NVCC_DIR)
+set(CMAKE_CUDA_COMPILER "${NVCC}")
+set(CMAKE_CUDA_FLAGS_INIT "-L${NVCC_DIR}/../lib")
+set(CMAKE_CUDA_STANDARD 20)
+# With a static runtime the module imports on a machine that has no driver.
+set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+set(CMAKE_CUDA_ARCHITECTURES OFF)
+enable_language(CUDA)
+
+set(ARCHITECTURES 80 90a 100f 120f)
+if(NOT "$ENV{JAX_CUSTOM_AR_ARCHITECTURES}" STREQUAL "")
+  string(REGEX MATCHALL "[0-9]+[af]?" ARCHITECTURES "$ENV{JAX_CUSTOM_AR_ARCHITECTURES}")
+endif()
+list(TRANSFORM ARCHITECTURES REPLACE ".+" "-gencode=arch=compute_\\0,code=sm_\\0")
+
+add_library(kernels STATIC ${KERNEL_SOURCES} ${LAUNCH_SOURCES} ffi/runtime_cuda.cc)
+target_include_directories(kernels PUBLIC ffi)
+target_include_directories(kernels SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+target_link_directories(kernels PUBLIC "${NVCC_DIR}/../lib")
+target_compile_options(kernels PRIVATE
+  "$<$<COMPILE_LANGUAGE:CUDA>:${ARCHITECTURES};--expt-relaxed-constexpr;--compress-mode=size>")
+set_target_properties(kernels PROPERTIES CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden)
+
+nanobind_add_module(_ffi STABLE_ABI NOMINSIZE ${MODULE_SOURCES})
+target_include_directories(_ffi SYSTEM PRIVATE "${XLA_INCLUDE_DIR}")
+target_link_libraries(_ffi PRIVATE kernels)
+# Our copy of the CUDA runtime must not answer for anyone else's.
+target_link_options(_ffi PRIVATE "LINKER:--exclude-libs,ALL")
+install(TARGETS _ffi LIBRARY DESTINATION jax_custom_ar)

@@ -1,0 +1,122 @@
+// The arithmetic of each quantiser, on one thread's values. All of it saturates, and keeps NaN.
+#pragma once
+
+#include <cuda_fp8.h>
+
+#include "device/vectors.cuh"
+
+namespace car {
+
+constexpr float kLargestFp8 = 448.0f;
+constexpr float kLargestFp4 = 6.0f;
+constexpr uint32_t kInfinityBits = 0x7F800000;
+
+template <int N>
+CAR_DEVICE uint32_t largest_magnitude(const Array<float, N>& v) {
+  uint32_t largest = 0;
+  CAR_UNROLL
+  for (int i = 0; i < N; ++i) {
+    uint32_t magnitude = bits_as<uint32_t>(v[i]) & 0x7FFFFFFF;
+    largest = magnitude > largest ? magnitude : largest;
+  }
+  return largest;
+}
+
+// An infinite value saturates: it must not make its block's scale infinite.
+CAR_DEVICE float finite_amax(uint32_t bits) {
+  return bits_as<float>(bits == kInfinityBits ? bits - 1 : bits);
+}
+
+template <int N>
+CAR_DEVICE Array<float, N> scaled(Array<float, N> v, float factor) {
+  CAR_UNROLL
+  for (int i = 0; i < N; ++i) v[i] = ptx::multiply(v[i], factor);
+  return v;
+}
+
+CAR_DEVICE uint32_t fp8_pair(float even, float odd) {
+  return __nv_cvt_float2_to_fp8x2(float2{even, odd}, __NV_SATFINITE, __NV_E4M3);
+}
+
+CAR_DEVICE float2 from_fp8_pair(uint32_t pair) {
+  return __half22float2(__half2(__nv_cvt_fp8x2_to_halfraw2(uint16_t(pair), __NV_E4M3)));
+}
+
+// N bytes of e4m3.
+template <int N>
+CAR_DEVICE Word fp8_codes(const Array<float, N>& v) {
+  Word codes{};
+  CAR_UNROLL
+  for (int i = 0; i < N; i += 4) {
+    codes[i / 4] = fp8_pair(v[i], v[i + 1]) | fp8_pair(v[i + 2], v[i + 3]) << 16;
+  }
+  return codes;
+}
+
+CAR_DEVICE float dynamic_scale(float amax) { return ptx::divide(amax, kLargestFp8); }
+
+CAR_DEVICE float over_scale(float v, float scale) {
+  return scale == 0.0f ? 0.0f : ptx::divide(v, scale);
+}
+
+template <int N>
+CAR_DEVICE Word dynamic_fp8_codes(Array<float, N> v, float scale) {
+  CAR_UNROLL
+  for (int i = 0; i < N; ++i) v[i] = over_scale(v[i], scale);
+  return fp8_codes(v);
+}
+
+// One thread's codes, and the one-byte scale of the block that they belong to.
+struct BlockCodes {
+  Word codes;
+  uint32_t scale;
+};
+
+template <int N>
+CAR_DEVICE BlockCodes mxfp8_codes(const Array<float, N>& v, uint32_t amax_bits) {
+  uint32_t exponent = (bits_as<uint32_t>(dynamic_scale(finite_amax(amax_bits))) + 0x7FFFFF) >> 23;
+  bool is_nan = amax_bits > kInfinityBits;
+  float inverse = bits_as<float>(is_nan ? amax_bits : (254 - exponent) << 23);
+  return {fp8_codes(scaled(v, inverse)), is_nan ? 0xFF : exponent};
+}
+
+// N nibbles of e2m1, the first in the lowest.
+template <int N>
+CAR_DEVICE uint32_t fp4_codes(const Array<float, N>& v) {
+  uint32_t codes = 0;
+#ifdef CAR_HAS_FP4_CONVERSION
+  CAR_UNROLL
+  for (int i = 0; i < N; i += 2) codes |= ptx::fp4_pair(v[i], v[i + 1]) << 4 * i;
+#else
+  // A magnitude's code is min(2a, a + 2, a/2 + 4, 7) rounded to even, and adding 2^23 inside each
+  // FMA does that rounding once, into the low bits.
+  constexpr float kRounder = 8388608.0f;
+  CAR_UNROLL
+  for (int i = N - 1; i >= 0; --i) {
+    float a = fabsf(v[i]);
+    float code = fminf(fminf(ptx::multiply_add(a, 2.0f, kRounder), ptx::add(a, kRounder + 2)),
+                       fminf(ptx::multiply_add(a, 0.5f, kRounder + 4), kRounder + 7));
+    codes = (codes << 1 | bits_as<uint32_t>(v[i]) >> 31) * 8 +
+            (bits_as<uint32_t>(code) - bits_as<uint32_t>(kRounder));
+  }
+#endif
+  return codes;
+}
+
+// No 32-bit word of NVFP4 codes is all negative zeros, which leaves the wire a word to mean
+// "empty".
+constexpr uint32_t kFp4NegativeZeros = 0x88888888;
+
+// `gain` is the reciprocal of the tensor's scale.
+template <int N>
+CAR_DEVICE BlockCodes nvfp4_codes(const Array<float, N>& v, uint32_t amax_bits, float gain) {
+  float wanted = ptx::divide(ptx::multiply(gain, finite_amax(amax_bits)), kLargestFp4);
+  uint32_t scale = fp8_pair(wanted, 0.0f);
+  float stored = from_fp8_pair(scale).x;
+  bool usable = stored > 0.0f;
+  uint32_t codes = fp4_codes(scaled(v, ptx::divide(gain, usable ? stored : 1.0f)));
+  if (!usable || codes == kFp4NegativeZeros >> (32 - 4 * N)) codes = 0;
+  return {{{codes}}, scale};
+}
+
+}  // namespace car

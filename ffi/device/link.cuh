@@ -1,0 +1,106 @@
+// One thread's view of a call's epoch, headers and waits.
+//
+// The invariant: no rank finishes call e before it has heard that every rank started call e. So a
+// rank that writes into a peer's buffer e & 1 in call e + 2 knows that the peer has left call e.
+//
+// A call first sends every rank a header: its epoch and a fingerprint of the call. A warp's first
+// wait also waits until all headers equal its own, and nothing derived from peers' data is stored
+// before that. A warp whose wait gives up sends nothing more, and its sums are NaN.
+#pragma once
+
+#include "device/failure.cuh"
+
+namespace car {
+
+template <class C>
+class Link {
+ public:
+  CAR_DEVICE explicit Link(const Params& p) : peers_(p.peers) {}
+
+  CAR_DEVICE uint32_t rank() const { return own_rank(peers_); }
+  CAR_DEVICE uint32_t world() const { return C::kWorld ? C::kWorld : peers_.world; }
+  CAR_DEVICE bool multicast() const { return !C::kLean && peers_.multicast; }
+  CAR_DEVICE char* multicast_view() const { return peers_.multicast_view; }
+  CAR_DEVICE uint64_t epoch() const { return epoch_; }
+  CAR_DEVICE bool failed() const { return failed_; }
+  CAR_DEVICE Control* control(uint32_t rank) const { return control_of(peers_, rank); }
+  CAR_DEVICE char* workspace(uint32_t rank) const { return reinterpret_cast<char*>(control(rank)); }
+  CAR_DEVICE uint64_t distance(uint32_t rank) const {
+    return uint64_t(rank) * peers_.workspace_bytes;
+  }
+
+  // Offsets of this call's buffers in any workspace.
+  CAR_DEVICE uint32_t lamport() const {
+    return kControlBytes + (epoch_ & 1 ? peers_.lamport_bytes : 0);
+  }
+  CAR_DEVICE uint32_t staging() const {
+    return kControlBytes + 2 * peers_.lamport_bytes + (epoch_ & 1 ? peers_.staging_bytes : 0);
+  }
+
+  // Reads the epoch and sends the headers. It does nothing after the first time.
+  CAR_DEVICE void open() {
+    if (opened_) return;
+    opened_ = true;
+    const bool announces = ptx::block() == 0 && ptx::thread() < world();
+    const Array<uint64_t, 2> state = ptx::load_relaxed_pair(&control(rank())->counter);
+    const uint32_t partition = ptx::load_part_if(announces && peers_.partition, peers_.partition,
+                                                 peers_.expected_partition);
+    epoch_ = state[0] >> kEpochShift;
+    failed_ = ptx::any_lane(state[1] != 0);
+    if (!announces) return;
+    if (failed_ || partition != peers_.expected_partition) {
+      // An earlier failure takes precedence, and the host may not have heard of it yet.
+      if (ptx::thread() == 0) fail(FailureKind::kMisplaced);
+      return;
+    }
+    ptx::store_relaxed(&control(ptx::thread())->headers[epoch_ & 1][rank()], header());
+    if (ptx::thread() == 0) last_claim_ = ptx::atomic_exchange(&control(rank())->claim, claim());
+  }
+
+  // Calls `missing` until it is false in every lane, or the deadline passes. `suspect` then names a
+  // rank whose data it lacks. The whole warp must call this.
+  template <class Missing, class Suspect>
+  CAR_DEVICE void wait(Missing missing, Suspect suspect) {
+    if (failed_) return;
+    const uint64_t* theirs = &control(rank())->headers[epoch_ & 1][lane() < world() ? lane() : 0];
+    uint64_t since = 0;
+    CAR_NO_UNROLL
+    for (uint32_t polls = 1;; ++polls) {
+      const uint64_t seen = agreed_ ? header() : ptx::load_relaxed(theirs);
+      const bool lacks_data = missing();
+      if (!ptx::any_lane(lacks_data | (seen != header()))) break;
+      if (polls % ptx::kPollsPerCheck == 0) {
+        since = check_long_wait(peers_, lacks_data ? suspect() : 0, since);
+        failed_ = since == kGaveUp;
+        if (failed_) break;
+      }
+      ptx::pause();
+    }
+    agreed_ = true;
+  }
+
+  // Adds this block's share of one epoch. All of its threads have read the counter by the barrier,
+  // and the counter reaches the next epoch only once every block has been here.
+  CAR_DEVICE void close() {
+    ptx::sync_block();
+    if (ptx::thread() != 0) return;
+    if (last_claim_ == claim()) fail(FailureKind::kOverlapped);
+    const uint32_t extra = ptx::block() == 0 ? peers_.epoch_remainder : 0;
+    ptx::atomic_add(&control(rank())->counter, peers_.epoch_share + extra);
+  }
+
+ private:
+  CAR_DEVICE uint64_t header() const { return epoch_ << 32 | peers_.fingerprint; }
+
+  // Two calls that run at once read the same epoch. Never zero, so that no thread starts with it.
+  CAR_DEVICE uint32_t claim() const { return uint32_t(epoch_) << 1 | 1; }
+
+  CAR_DEVICE void fail(FailureKind kind) const { report_failure(peers_, kind, rank(), 0); }
+
+  const Peers& peers_;
+  uint64_t epoch_ = 0;
+  uint32_t last_claim_ = 0;
+  bool opened_ = false, agreed_ = false, failed_ = false;
+};
+
+}  // namespace car

@@ -1,0 +1,277 @@
+// Every instruction that plain C++ cannot say. The tests replace this one header to run the rest of
+// the device code on CPU threads.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <type_traits>
+
+#include "device/word.cuh"
+
+#define CAR_DEVICE __device__ __forceinline__
+#define CAR_COLD static __device__ __noinline__
+#define CAR_KERNEL(threads, blocks) __global__ __launch_bounds__(threads, blocks)
+#define CAR_CONSTANT __grid_constant__
+#define CAR_UNROLL _Pragma("unroll")
+#define CAR_NO_UNROLL _Pragma("unroll 1")
+
+#if __CUDA_ARCH__ >= 900
+#define CAR_SINCE_HOPPER(...) asm volatile(__VA_ARGS__)
+#else
+#define CAR_SINCE_HOPPER(...)
+#endif
+
+namespace car::ptx {
+
+// Where a thread is.
+
+CAR_DEVICE uint32_t thread() { return threadIdx.x; }
+CAR_DEVICE uint32_t threads() { return blockDim.x; }
+CAR_DEVICE uint32_t block() { return blockIdx.x; }
+CAR_DEVICE uint32_t blocks() { return gridDim.x; }
+CAR_DEVICE uint32_t rank_in_launch() { return blockIdx.y; }
+
+template <class Memory>
+CAR_DEVICE Memory& block_memory() {
+  __shared__ Memory memory;
+  return memory;
+}
+
+CAR_DEVICE float* dynamic_block_memory() {
+  extern __shared__ float4 dynamic[];
+  return reinterpret_cast<float*>(dynamic);
+}
+
+// Arithmetic that the compiler may not fuse or reorder, so that all instantiations round alike.
+
+CAR_DEVICE float add(float a, float b) { return __fadd_rn(a, b); }
+CAR_DEVICE float multiply(float a, float b) { return __fmul_rn(a, b); }
+CAR_DEVICE float multiply_add(float a, float b, float c) { return __fmaf_rn(a, b, c); }
+CAR_DEVICE float divide(float a, float b) { return __fdiv_rn(a, b); }
+CAR_DEVICE float inverse_root(float a) { return rsqrtf(a); }
+
+#if defined(__CUDA_ARCH_FAMILY_SPECIFIC__) && __CUDA_ARCH__ >= 1000
+#define CAR_HAS_FP4_CONVERSION
+// Two e2m1 codes, with `even` in the low nibble.
+CAR_DEVICE uint32_t fp4_pair(float even, float odd) {
+  uint32_t pair;
+  asm("{ .reg .b8 pair; cvt.rn.satfinite.e2m1x2.f32 pair, %2, %1; cvt.u32.u8 %0, pair; }"
+      : "=r"(pair)
+      : "f"(even), "f"(odd));
+  return pair;
+}
+#endif
+
+// Warps and blocks.
+
+constexpr uint32_t kAllLanes = 0xFFFFFFFF;
+
+CAR_DEVICE uint32_t from_lane(uint32_t v, int lane) { return __shfl_sync(kAllLanes, v, lane); }
+CAR_DEVICE uint32_t from_partner(uint32_t v, int xor_) {
+  return __shfl_xor_sync(kAllLanes, v, xor_);
+}
+CAR_DEVICE bool any_lane(bool condition) { return __any_sync(kAllLanes, condition); }
+CAR_DEVICE void sync_warp() { __syncwarp(); }
+CAR_DEVICE void sync_block() { __syncthreads(); }
+CAR_DEVICE bool any_thread(bool condition) { return __syncthreads_or(condition); }
+
+// Memory. Accesses keep their order, so a load is in flight from where it is written, and they take
+// their mask as a predicate: a branch around each would double the length of a short kernel.
+
+#define CAR_IF(operand, instruction) \
+  "{ .reg .pred wanted; setp.ne.u32 wanted, " operand ", 0; @wanted " instruction "; }"
+
+// Zero if not wanted.
+CAR_DEVICE Word load_if(bool wanted, const char* from) {
+  Word w{};
+  asm volatile(CAR_IF("%5", "ld.global.v4.u32 {%0, %1, %2, %3}, [%4]")
+               : "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3])
+               : "l"(from), "r"(int(wanted))
+               : "memory");
+  return w;
+}
+
+CAR_DEVICE uint32_t load_part_if(bool wanted, const void* from, uint32_t otherwise) {
+  asm volatile(CAR_IF("%2", "ld.global.u32 %0, [%1]")
+               : "+r"(otherwise)
+               : "l"(from), "r"(int(wanted))
+               : "memory");
+  return otherwise;
+}
+
+#define CAR_STORE_IF(instruction)                                                              \
+  asm volatile(CAR_IF("%5", instruction)::"l"(to), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), \
+               "r"(int(wanted))                                                                \
+               : "memory")
+
+// Stores the first kBytes of `w`.
+template <int kBytes>
+CAR_DEVICE void store_if(bool wanted, char* to, Word w) {
+  if constexpr (kBytes == 16) CAR_STORE_IF("st.global.v4.u32 [%0], {%1, %2, %3, %4}");
+  if constexpr (kBytes == 8) CAR_STORE_IF("st.global.v2.u32 [%0], {%1, %2}");
+  if constexpr (kBytes == 4) CAR_STORE_IF("st.global.u32 [%0], %1");
+  if constexpr (kBytes == 2) CAR_STORE_IF("st.global.u16 [%0], %1");
+  if constexpr (kBytes == 1) CAR_STORE_IF("st.global.u8 [%0], %1");
+}
+
+// Memory that other GPUs or the host touch. Each 32-bit part of a Word is atomic, but not the Word.
+
+// `w` if not wanted.
+CAR_DEVICE Word load_relaxed_if(bool wanted, const char* from, Word w = {}) {
+  asm volatile(CAR_IF("%5", "ld.relaxed.sys.global.v4.u32 {%0, %1, %2, %3}, [%4]")
+               : "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3])
+               : "l"(from), "r"(int(wanted))
+               : "memory");
+  return w;
+}
+
+CAR_DEVICE void store_relaxed_if(bool wanted, char* to, Word w) {
+  CAR_STORE_IF("st.relaxed.sys.global.v4.u32 [%0], {%1, %2, %3, %4}");
+}
+
+CAR_DEVICE uint64_t load_relaxed(const uint64_t* from) {
+  uint64_t v;
+  asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(v) : "l"(from) : "memory");
+  return v;
+}
+
+CAR_DEVICE Array<uint64_t, 2> load_relaxed_pair(const uint64_t* from) {
+  Array<uint64_t, 2> v;
+  asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];"
+               : "=l"(v[0]), "=l"(v[1])
+               : "l"(from)
+               : "memory");
+  return v;
+}
+
+CAR_DEVICE uint64_t load_acquire(const uint64_t* from) {
+  uint64_t v;
+  asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(v) : "l"(from) : "memory");
+  return v;
+}
+
+CAR_DEVICE void store_relaxed(uint64_t* to, uint64_t v) {
+  asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(to), "l"(v) : "memory");
+}
+
+CAR_DEVICE void store_release(uint64_t* to, uint64_t v) {
+  asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(to), "l"(v) : "memory");
+}
+
+// For a rank's own workspace only: PCIe has no read-modify-write.
+
+CAR_DEVICE void atomic_add(uint64_t* to, uint64_t v) {
+  asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(to), "l"(v) : "memory");
+}
+
+CAR_DEVICE uint32_t atomic_exchange(uint32_t* to, uint32_t v) {
+  uint32_t old;
+  asm volatile("atom.relaxed.gpu.global.exch.b32 %0, [%1], %2;"
+               : "=r"(old)
+               : "l"(to), "r"(v)
+               : "memory");
+  return old;
+}
+
+// Stores `v` if the word is zero, and returns what it held.
+CAR_DEVICE uint64_t atomic_claim(uint64_t* to, uint64_t v) {
+  uint64_t old;
+  asm volatile("atom.relaxed.sys.global.cas.b64 %0, [%1], 0, %2;"
+               : "=l"(old)
+               : "l"(to), "l"(v)
+               : "memory");
+  return old;
+}
+
+CAR_DEVICE uint64_t nanoseconds() {
+  uint64_t now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
+
+// Between two polls. A GPU has nothing better to do.
+CAR_DEVICE void pause() {}
+constexpr uint32_t kPollsPerCheck = 1024;
+
+// NVSwitch multicast.
+
+CAR_DEVICE void multicast_store(char* to, Word w) {
+  CAR_SINCE_HOPPER("multimem.st.relaxed.sys.global.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to),
+                   "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]) : "memory");
+}
+
+#define CAR_MULTICAST_SUM(type)                                     \
+  CAR_SINCE_HOPPER("multimem.ld_reduce.relaxed.sys.global.add" type \
+                   " {%0, %1, %2, %3}, [%4];" : "=r"(w[0]),         \
+                   "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(from) : "memory")
+
+// The sum of every rank's word, accumulated in float32 inside the switch.
+template <class T>
+CAR_DEVICE Word multicast_sum(const char* from) {
+  Word w{};
+  if constexpr (std::is_same_v<T, __nv_bfloat16>) {
+    CAR_MULTICAST_SUM(".acc::f32.v4.bf16x2");
+  } else if constexpr (std::is_same_v<T, __half>) {
+    CAR_MULTICAST_SUM(".acc::f32.v4.f16x2");
+  } else {
+    CAR_MULTICAST_SUM(".v4.f32");
+  }
+  return w;
+}
+
+// Orders accesses to one memory through its unicast and its multicast address.
+CAR_DEVICE void fence_aliases() { CAR_SINCE_HOPPER("fence.proxy.alias;" :: : "memory"); }
+
+// Programmatic dependent launch.
+
+CAR_DEVICE void wait_for_earlier_kernels() {
+  CAR_SINCE_HOPPER("griddepcontrol.wait;" :: : "memory");
+}
+CAR_DEVICE void let_next_kernel_start() { CAR_SINCE_HOPPER("griddepcontrol.launch_dependents;"); }
+
+// Clusters. A mailbox is a barrier that counts the bytes delivered to its block.
+
+using Mailbox = uint64_t;
+
+CAR_DEVICE uint32_t shared_address(const void* p) { return __cvta_generic_to_shared(p); }
+
+CAR_DEVICE void open_mailbox(Mailbox* box) {
+  CAR_SINCE_HOPPER(
+      "mbarrier.init.shared::cta.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(
+          shared_address(box)) : "memory");
+}
+
+CAR_DEVICE void cluster_arrive() {
+  CAR_SINCE_HOPPER("barrier.cluster.arrive.relaxed;" :: : "memory");
+}
+CAR_DEVICE void cluster_wait() { CAR_SINCE_HOPPER("barrier.cluster.wait;" :: : "memory"); }
+
+CAR_DEVICE void expect_mail(Mailbox* box, int bytes) {
+  CAR_SINCE_HOPPER(
+      "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(box)),
+      "r"(bytes) : "memory");
+}
+
+// Writes `v` to the place of `slot` in block `to` of the cluster, and counts it in its mailbox.
+CAR_DEVICE void post(int to, uint32_t* slot, Mailbox* box, uint32_t v) {
+  CAR_SINCE_HOPPER(
+      "{ .reg .u32 slot, box;"
+      "  mapa.shared::cluster.u32 slot, %0, %2;"
+      "  mapa.shared::cluster.u32 box, %1, %2;"
+      "  st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.u32 [slot], %3, [box]; }" ::"r"(
+          shared_address(slot)),
+      "r"(shared_address(box)), "r"(to), "r"(v) : "memory");
+}
+
+CAR_DEVICE bool mail_arrived(Mailbox* box, uint32_t parity) {
+  uint32_t done = 1;
+  CAR_SINCE_HOPPER(
+      "{ .reg .pred done;"
+      "  mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%1], %2;"
+      "  selp.u32 %0, 1, 0, done; }" : "=r"(done) : "r"(shared_address(box)),
+      "r"(parity) : "memory");
+  return done;
+}
+
+}  // namespace car::ptx

@@ -1,0 +1,138 @@
+// The threads that finish one row together: a block, or a cluster of blocks.
+//
+// The order of a row's reduction depends on its width and dtype alone, whatever the team's shape:
+//   1. a thread folds one vector, left to right;
+//   2. a butterfly joins the 32 consecutive vectors of a segment;
+//   3. lane l folds the segments l, l + 32, ..., and a last butterfly joins the lanes.
+// Segments past the end of the row are zero, and change nothing.
+#pragma once
+
+#include "device/vectors.cuh"
+
+namespace car {
+
+constexpr int kMaxSegments = 256;
+
+CAR_DEVICE uint32_t lane() { return ptx::thread() % kWarp; }
+
+// Reductions work on the bits of non-negative floats, so that zero is the identity of both.
+struct Sum {
+  CAR_DEVICE static uint32_t of(uint32_t a, uint32_t b) {
+    return bits_as<uint32_t>(ptx::add(bits_as<float>(a), bits_as<float>(b)));
+  }
+};
+
+// NaN has the largest bits, so it is never lost.
+struct Largest {
+  CAR_DEVICE static uint32_t of(uint32_t a, uint32_t b) { return a > b ? a : b; }
+};
+
+// Reduces over aligned groups of `lanes`, a power of two. Every lane gets its group's result.
+template <class Op>
+CAR_DEVICE uint32_t across_lanes(uint32_t v, uint32_t lanes = kWarp) {
+  CAR_UNROLL
+  for (uint32_t distance = 1; distance < kWarp; distance *= 2) {
+    if (distance < lanes) v = Op::of(v, ptx::from_partner(v, distance));
+  }
+  return v;
+}
+
+// A warp's segments of one reduction. A general kernel's block covers exactly 32 segments at a
+// time, so that folding here is the first half of step 3.
+template <class C, class Op>
+struct Segments {
+  Array<uint32_t, C::K> folded{};
+
+  CAR_DEVICE void include(int k, uint32_t vector_result) {
+    uint32_t segment = across_lanes<Op>(vector_result);
+    folded[k] = C::kGeneral ? Op::of(folded[k], segment) : segment;
+  }
+};
+
+template <class C>
+class Team {
+  // Reductions alternate between two sets. A warp writes to a set again only after the reduction
+  // in between, to which every warp contributes once it has read this one.
+  struct Memory {
+    ptx::Mailbox mailboxes[2];
+    uint32_t segments[2][kMaxSegments];
+  };
+
+ public:
+  CAR_DEVICE explicit Team(const Params& p) : p_(p) {
+    if (clustered() && p.norm) {
+      if (ptx::thread() == 0) {
+        for (ptx::Mailbox& box : ptx::block_memory<Memory>().mailboxes) ptx::open_mailbox(&box);
+      }
+      ptx::cluster_arrive();
+    }
+  }
+
+  CAR_DEVICE int index() const { return ptx::block() >> p_.cluster_shift; }
+  CAR_DEVICE int count() const { return ptx::blocks() >> p_.cluster_shift; }
+
+  CAR_DEVICE Part<C> first_part(uint32_t row) const {
+    int columns = row + 1 == p_.total_rows ? p_.last_columns : p_.columns;
+    return {row, columns, uint32_t(p_.columns), warp() * C::K * kWarp + lane()};
+  }
+
+  // Only a general kernel has more than one. All threads run the same number of parts.
+  template <class Visit>
+  CAR_DEVICE void each_part(uint32_t row, Visit visit) const {
+    Part<C> part = first_part(row);
+    if constexpr (C::kGeneral) {
+      constexpr int kVectors = kWarp * kWarp;
+      CAR_NO_UNROLL
+      for (int done = 0; done < part.columns; done += kVectors * C::N, part.first += kVectors) {
+        visit(part);
+      }
+    } else {
+      visit(part);
+    }
+  }
+
+  // The reduction over the whole row, in every thread.
+  template <class Op>
+  CAR_DEVICE float reduce(const Segments<C, Op>& own) {
+    Memory& memory = ptx::block_memory<Memory>();
+    uint32_t* segments = memory.segments[turn_ & 1];
+    uint32_t* mine = segments + warp() * C::K;
+    const uint32_t count = (ptx::threads() / kWarp << p_.cluster_shift) * C::K;
+    if (clustered()) {
+      // A cluster barrier here would also wait for every earlier store to global memory.
+      ptx::Mailbox* box = &memory.mailboxes[turn_ & 1];
+      if (turn_ == 0) ptx::cluster_wait();
+      if (ptx::thread() == 0) ptx::expect_mail(box, count * 4);
+      CAR_UNROLL
+      for (int k = 0; k < C::K; ++k) {
+        if (lane() < 1u << p_.cluster_shift) ptx::post(lane(), mine + k, box, own.folded[k]);
+      }
+      // Like a block barrier, this waits only for the team's own warps, whose waits have deadlines.
+      while (!ptx::mail_arrived(box, turn_ >> 1 & 1)) ptx::pause();
+    } else {
+      CAR_UNROLL
+      for (int k = 0; k < C::K; ++k) {
+        if (lane() == 0) mine[k] = own.folded[k];
+      }
+      ptx::sync_block();
+    }
+    ++turn_;
+    uint32_t total = lane() < count ? segments[lane()] : 0;
+    CAR_NO_UNROLL
+    for (uint32_t i = lane() + kWarp; i < count; i += kWarp) total = Op::of(total, segments[i]);
+    return bits_as<float>(across_lanes<Op>(total));
+  }
+
+ private:
+  CAR_DEVICE bool clustered() const { return !C::kGeneral && p_.cluster_shift != 0; }
+
+  CAR_DEVICE uint32_t warp() const {
+    const uint32_t block = ptx::block() & ((1 << p_.cluster_shift) - 1);
+    return (block * ptx::threads() + ptx::thread()) / kWarp;
+  }
+
+  const Params& p_;
+  uint32_t turn_ = 0;
+};
+
+}  // namespace car

@@ -1,0 +1,225 @@
+// Moving 16-byte vectors between memory, their packed form and float32.
+#pragma once
+
+#include "device/ptx.cuh"
+
+namespace car {
+
+template <class T>
+constexpr int kValuesPerWord = kWordBytes / sizeof(T);
+
+template <class T>
+using Values = Array<float, kValuesPerWord<T>>;
+
+// What is fixed when a kernel is compiled. Everything else is a uniform run-time branch.
+template <class Element, int kVectorsPerThread, bool kIsLean, bool kIsGeneral,
+          bool kHasOneRow = false, int kFixedWorld = 0>
+struct Config {
+  using T = Element;
+  static constexpr int N = kValuesPerWord<T>;
+  static constexpr int K = kVectorsPerThread;
+  // No expert source, bias, second norm, float32 operand, DynamicFP8 or multicast: fewer registers.
+  static constexpr bool kLean = kIsLean;
+  // Rows of any width and alignment, which wait in shared memory or scratch instead of registers.
+  static constexpr bool kGeneral = kIsGeneral;
+  static constexpr int kWorld = kFixedWorld;  // 0 is any
+  // A team for every row, so that the kernel is straight-line code.
+  static constexpr bool kOneRow = kHasOneRow;
+
+  using Words = Array<Word, K>;
+  using Floats = Array<Values<T>, K>;
+};
+
+template <class T>
+CAR_DEVICE Values<T> unpack(Word w) {
+  Values<T> v;
+  CAR_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    if constexpr (std::is_same_v<T, float>) {
+      v[i] = bits_as<float>(w[i]);
+    } else if constexpr (std::is_same_v<T, __half>) {
+      float2 pair = __half22float2(bits_as<__half2>(w[i]));
+      v[2 * i] = pair.x;
+      v[2 * i + 1] = pair.y;
+    } else {
+      v[2 * i] = bits_as<float>(w[i] << 16);
+      v[2 * i + 1] = bits_as<float>(w[i] & 0xFFFF0000);
+    }
+  }
+  return v;
+}
+
+// Rounds to nearest even.
+template <class T>
+CAR_DEVICE Word pack(const Values<T>& v) {
+  Word w;
+  CAR_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    if constexpr (std::is_same_v<T, float>) {
+      w[i] = bits_as<uint32_t>(v[i]);
+    } else if constexpr (std::is_same_v<T, __half>) {
+      w[i] = bits_as<uint32_t>(__floats2half2_rn(v[2 * i], v[2 * i + 1]));
+    } else {
+      w[i] = bits_as<uint32_t>(__floats2bfloat162_rn(v[2 * i], v[2 * i + 1]));
+    }
+  }
+  return w;
+}
+
+template <class T>
+CAR_DEVICE Values<T> rounded(const Values<T>& v) {
+  return unpack<T>(pack<T>(v));
+}
+
+template <int N>
+CAR_DEVICE void accumulate(Array<float, N>& total, const Array<float, N>& v) {
+  CAR_UNROLL
+  for (int i = 0; i < N; ++i) total[i] = ptx::add(total[i], v[i]);
+}
+
+// A sum's first value. Adding to -0 changes nothing, not even the sign of a zero.
+template <class C>
+CAR_DEVICE typename C::Floats empty_sum() {
+  typename C::Floats total;
+  CAR_UNROLL
+  for (int i = 0; i < C::K * C::N; ++i) total[i / C::N][i % C::N] = -0.0f;
+  return total;
+}
+
+template <class C>
+CAR_DEVICE typename C::Words pack_all(const typename C::Floats& v) {
+  typename C::Words words;
+  CAR_UNROLL
+  for (int k = 0; k < C::K; ++k) words[k] = pack<typename C::T>(v[k]);
+  return words;
+}
+
+// This rank's copy of a tensor.
+CAR_DEVICE char* own(const Tensor& t) { return t.data + ptx::rank_in_launch() * t.rank_stride; }
+
+// Up to 16 bytes at any alignment, in groups of four that are `stride` apart. The rest is zero.
+CAR_COLD Word load_bytes(const char* from, int bytes, int stride) {
+  Word w{};
+  CAR_UNROLL
+  for (int i = 0; i < kWordBytes; ++i) {
+    if (i < bytes) w[i / 4] |= uint32_t(uint8_t(from[i / 4 * stride + i % 4])) << (i % 4 * 8);
+  }
+  return w;
+}
+
+CAR_COLD void store_bytes(char* to, Word w, int bytes, int stride) {
+  CAR_UNROLL
+  for (int i = 0; i < kWordBytes; ++i) {
+    if (i < bytes) to[i / 4 * stride + i % 4] = char(w[i / 4] >> (i % 4 * 8));
+  }
+}
+
+CAR_DEVICE bool is_whole(const char* at, int bytes, int wanted) {
+  return bytes >= wanted && reinterpret_cast<uintptr_t>(at) % wanted == 0;
+}
+
+// `bytes` is what is left of the row. Without kRagged that is nothing, or a whole aligned word.
+template <bool kRagged>
+CAR_DEVICE Word load_masked(const char* from, int bytes) {
+  if (kRagged && bytes > 0 && !is_whole(from, bytes, kWordBytes)) return load_bytes(from, bytes, 4);
+  return ptx::load_if(bytes > 0, from);
+}
+
+template <bool kRagged, int kBytes = kWordBytes>
+CAR_DEVICE void store_masked(char* to, Word w, int bytes) {
+  if (kRagged && bytes > 0 && !is_whole(to, bytes, kBytes)) {
+    store_bytes(to, w, bytes < kBytes ? bytes : kBytes, 4);
+  } else {
+    ptx::store_if<kBytes>(bytes > 0, to, w);
+  }
+}
+
+// The K vectors of one row that a thread holds at a time. A warp's are 32 * K consecutive ones.
+template <class C>
+struct Part {
+  uint32_t row;
+  int columns;     // in this row
+  uint32_t pitch;  // columns in every other row
+  uint32_t first;
+
+  CAR_DEVICE uint32_t vector(int k) const { return first + k * kWarp; }
+  CAR_DEVICE uint32_t column(int k) const { return vector(k) * C::N; }
+  CAR_DEVICE int left(int k) const { return columns - int(column(k)); }
+  CAR_DEVICE bool valid(int k) const { return left(k) > 0; }
+
+  // The same columns of another row.
+  CAR_DEVICE Part in_row(uint32_t other) const { return {other, columns, pitch, first}; }
+
+  // Where vector k is in a tensor whose elements have kBits each.
+  template <int kBits = 8 * sizeof(typename C::T)>
+  CAR_DEVICE char* at(const Tensor& t, int k) const {
+    constexpr uint32_t kVectorBytes = C::N * kBits / 8;
+    const uint32_t row_bytes = kBits < 8 ? pitch / 2 : pitch * (kBits / 8);
+    return own(t) + (uint64_t(row) * row_bytes + first * kVectorBytes) + k * kWarp * kVectorBytes;
+  }
+
+  // How many bytes of the row there are from vector k on. An absent tensor has none.
+  template <int kSize = sizeof(typename C::T)>
+  CAR_DEVICE int bytes(const Tensor& t, int k) const {
+    if constexpr (C::kGeneral) return t.data ? left(k) * kSize : 0;
+    return (t.data != nullptr) & valid(k) ? C::N * kSize : 0;
+  }
+
+  CAR_DEVICE typename C::Words load(const Tensor& t) const {
+    typename C::Words words;
+    CAR_UNROLL
+    for (int k = 0; k < C::K; ++k) words[k] = load_masked<C::kGeneral>(at(t, k), bytes(t, k));
+    return words;
+  }
+
+  CAR_DEVICE void store(const Tensor& t, int k, Word w) const {
+    store_masked<C::kGeneral>(at(t, k), w, bytes(t, k));
+  }
+};
+
+// A Part of an operand that holds T or float32. It stays packed, so that loading does not wait.
+template <class C>
+class Operand {
+  using T = typename C::T;
+  static constexpr bool kMayBeWider = !C::kLean && sizeof(T) == 2;
+
+ public:
+  CAR_DEVICE static bool wider(bool is_float) { return kMayBeWider && is_float; }
+
+  CAR_DEVICE void load(const Tensor& t, bool is_float, const Part<C>& part) {
+    load_start(t, is_float, part);
+    load_rest(t, is_float, part);
+  }
+
+  // The first word of each vector, which is all of it unless the operand is wider than T.
+  CAR_DEVICE void load_start(const Tensor& t, bool is_float, const Part<C>& part) {
+    low_ = wider(is_float) ? load_floats(t, part, 0) : part.load(t);
+  }
+
+  CAR_DEVICE void load_rest(const Tensor& t, bool is_float, const Part<C>& part) {
+    if (wider(is_float)) high_ = load_floats(t, part, kWordBytes);
+  }
+
+  CAR_DEVICE Values<T> values(int k, bool is_float) const {
+    if (!wider(is_float)) return unpack<T>(low_[k]);
+    Values<T> v;
+    CAR_UNROLL
+    for (int i = 0; i < C::N; ++i) v[i] = bits_as<float>(i < 4 ? low_[k][i % 4] : high_[k][i % 4]);
+    return v;
+  }
+
+ private:
+  CAR_DEVICE static typename C::Words load_floats(const Tensor& t, const Part<C>& part, int skip) {
+    typename C::Words words;
+    CAR_UNROLL
+    for (int k = 0; k < C::K; ++k) {
+      words[k] = load_masked<C::kGeneral>(part.template at<32>(t, k) + skip,
+                                          part.template bytes<4>(t, k) - skip);
+    }
+    return words;
+  }
+
+  typename C::Words low_{}, high_{};
+};
+
+}  // namespace car

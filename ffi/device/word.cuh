@@ -1,0 +1,33 @@
+// The small value types that device code passes around.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#include "params.h"
+
+namespace car {
+
+// Indexed only by unrolled loops, so that it stays in registers.
+template <class V, int kSize>
+struct Array {
+  V at[kSize];
+
+  CAR_SHARED_CODE V& operator[](int i) { return at[i]; }
+  CAR_SHARED_CODE const V& operator[](int i) const { return at[i]; }
+};
+
+// The unit of every load, store and poll.
+using Word = Array<uint32_t, 4>;
+
+CAR_SHARED_CODE inline Word filled(uint32_t part) { return {{part, part, part, part}}; }
+
+template <class To, class From>
+CAR_SHARED_CODE inline To bits_as(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(static_cast<void*>(&to), &from, sizeof(To));
+  return to;
+}
+
+}  // namespace car

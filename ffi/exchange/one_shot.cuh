@@ -1,0 +1,41 @@
+// One-shot: the lowest latency, and W - 1 times the message on the wire.
+//   1. Push this rank's row to every rank, by unicast or by one multicast store.
+//   2. Poll for all W rows, and add them in rank order.
+//   3. After the results, clear what was read.
+#pragma once
+
+#include "exchange/linked.cuh"
+
+namespace car {
+
+template <class C>
+class OneShot : public Linked<C> {
+  using Linked<C>::p_, Linked<C>::team_, Linked<C>::link_, Linked<C>::lamport;
+
+ public:
+  static constexpr ExchangeKind kKind = ExchangeKind::kOneShot;
+  using Linked<C>::Linked;
+
+  // The link opens after the first load of x is issued, so that the two travel together.
+  CAR_DEVICE void begin() {}
+  CAR_DEVICE bool finishes(int) const { return true; }
+
+  CAR_DEVICE typename C::Words sum(int slot, const Part<C>& part) {
+    const typename C::Words words = load_source(p_, part);
+    link_.open();
+    lamport().broadcast(offset(slot, part, link_.rank()), part, words);
+    return lamport().sum(offset(slot, part, 0), part);
+  }
+
+  CAR_DEVICE void after(int slot) {
+    team_.each_part(this->row(slot),
+                    [&](const Part<C>& part) { lamport().clear_all(offset(slot, part, 0), part); });
+  }
+
+ private:
+  CAR_DEVICE uint32_t offset(int slot, const Part<C>& part, uint32_t sender) {
+    return slot * link_.world() * p_.peers.row_bytes + lamport().in_rows(part, sender);
+  }
+};
+
+}  // namespace car

@@ -1,0 +1,13 @@
+// The XLA FFI handlers, as the untyped pointers that Python registers.
+#pragma once
+
+namespace car {
+
+struct Handlers {
+  void *instantiate, *initialize, *execute;
+  void *site_type_id, *site_type_info;
+};
+
+Handlers handlers();
+
+}  // namespace car

@@ -1,0 +1,94 @@
+#include "site.h"
+
+#include <algorithm>
+#include <stdexcept>
+
+namespace car {
+namespace {
+
+// The last run that some device refused. Its other devices need not wait for that one.
+std::atomic<int64_t> refused_run = -1;
+
+}  // namespace
+
+Site::Attachment Site::attachment(int ordinal, int64_t run_id) try {
+  std::lock_guard lock(mutex_);
+  auto found = std::ranges::find(attachments_, ordinal, &Attachment::ordinal);
+  if (found == attachments_.end()) {
+    found = attachments_.insert(found, {ordinal, registry::find(attributes_.group, ordinal)});
+  } else if (!found->member.group->is_open()) {
+    const registry::Member member = registry::find(attributes_.group, ordinal);
+    if (found->recorded) {
+      throw std::runtime_error(
+          "this program recorded a command buffer for a connection that is closed; connect the "
+          "same devices with the same settings again, or recompile it after jax.clear_caches()");
+    }
+    *found = {ordinal, member};
+  }
+  Group& group = *found->member.group;
+  if (group.world() != attributes_.world || group.stacked() != (attributes_.ranks > 1)) {
+    throw std::invalid_argument("world and ranks do not match the group " + attributes_.group);
+  }
+  if (attributes_.exchange.multicast && !group.has_multicast()) {
+    throw std::runtime_error(
+        "this program was compiled for multicast, which its connection lacks; connect with "
+        "multicast=True, or recompile it while connected");
+  }
+  group.require_healthy();
+  return *found;
+} catch (...) {
+  refused_run = run_id;
+  throw;
+}
+
+void Site::note(const Attachment& changed) {
+  std::lock_guard lock(mutex_);
+  *std::ranges::find(attachments_, changed.ordinal, &Attachment::ordinal) = changed;
+}
+
+void Site::enter_run(int ordinal, int64_t run_id) {
+  registry::device(ordinal);
+  if (!exchanges()) return;
+  const registry::Member member = attachment(ordinal, run_id).member;
+  member.group->enter_run(member.rank, run_id);
+}
+
+void Site::execute(int ordinal, int64_t run_id, std::span<const Buffer> buffers, size_t operands,
+                   void* stream) {
+  Call call = attributes_.bind(buffers, operands);
+  const bool dependent_launch = registry::dependent_launch_allowed();
+  if (!exchanges()) {
+    const runtime::Device& device = registry::device(ordinal);
+    return Launch(call, {device.multiprocessors, device.hopper, device.hopper && dependent_launch})
+        .run(stream);
+  }
+
+  Attachment attached = attachment(ordinal, run_id);
+  auto [group, rank, partition] = attached.member;
+  const auto in_use = group->use();
+  if (!group->is_open()) throw std::runtime_error("the connection was closed during a run");
+  group->address(call.params.peers, rank, attributes_.exchange);
+  call.params.peers.expected_partition = partition;
+  Limits limits = group->limits();
+  limits.dependent_launch &= dependent_launch;
+  const Launch launch(call, limits);
+  if (!attached.recorded && runtime::is_capturing(stream)) {
+    attached.recorded = true;
+    note(attached);
+  }
+  if (attached.launched) return launch.run(stream);
+
+  // A program's first run loads modules and allocates, and the driver can make that wait for any
+  // running kernel of the process. So no rank spins until all are about to launch, and none goes on
+  // until all have.
+  auto refused = [&] { return refused_run == run_id; };
+  group->name_call(launch.fingerprint(), attributes_.description);
+  group->meet(rank, refused);
+  if (refused()) throw std::runtime_error("another device of the mesh could not run this program");
+  launch.run(stream);
+  group->meet(rank, refused);
+  attached.launched = true;
+  note(attached);
+}
+
+}  // namespace car

@@ -1,0 +1,36 @@
+# What the CUDA module and the tests' host build of it have in common.
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+set(FFI_DIR "${CMAKE_CURRENT_LIST_DIR}")
+file(GLOB KERNEL_SOURCES CONFIGURE_DEPENDS "${FFI_DIR}/instances/*.cu")
+set(LAUNCH_SOURCES "${FFI_DIR}/launch.cc" "${FFI_DIR}/group.cc")
+set(MODULE_SOURCES
+    "${FFI_DIR}/attributes.cc"
+    "${FFI_DIR}/handlers.cc"
+    "${FFI_DIR}/module.cc"
+    "${FFI_DIR}/registry.cc"
+    "${FFI_DIR}/site.cc")
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
+
+# Sets `variable` to `relative` inside the first folder of a Python package that has it.
+function(find_in_package variable package relative)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c
+            "import importlib.util as u, os; s = u.find_spec('${package}'); \
+print(next((f for d in (s.submodule_search_locations if s else ()) \
+if os.path.exists(f := os.path.join(d, '${relative}'))), ''))"
+    OUTPUT_VARIABLE found
+    OUTPUT_STRIP_TRAILING_WHITESPACE)
+  if(NOT found)
+    message(FATAL_ERROR "The Python package ${package} is missing, or has no ${relative}")
+  endif()
+  set(${variable} "${found}" PARENT_SCOPE)
+endfunction()
+
+find_in_package(XLA_INCLUDE_DIR jaxlib include)
+find_in_package(nanobind_DIR nanobind cmake)
+find_package(nanobind CONFIG REQUIRED)

@@ -1,0 +1,65 @@
+"""The real kernels, handlers and `connect`, compiled for the host and run on CPU devices.
+
+Only `device/ptx.cuh`, the CUDA runtime and the driver are replaced. It shows that the logic is
+right, and says nothing about speed or about the GPU's memory model.
+"""
+
+import ctypes
+import fcntl
+import importlib.util
+import os
+import pathlib
+import subprocess
+import sys
+
+SOURCE = pathlib.Path(__file__).parent
+BUILD = SOURCE.parents[1] / "build" / f"emulator-{sys.implementation.cache_tag}"
+
+
+def build(target="_ffi", folder=BUILD, options=()):
+    """Brings a CMake target up to date. Several processes may call this at once."""
+    folder.mkdir(parents=True, exist_ok=True)
+    tools = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    configure = ["-S", SOURCE, "-B", folder, "-GNinja", f"-DPython_EXECUTABLE={sys.executable}"]
+    with open(folder / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        steps = [] if (folder / "build.ninja").exists() else [[*configure, *options]]
+        for arguments in [*steps, ["--build", folder, "--target", target]]:
+            done = subprocess.run(
+                ["cmake", *arguments],
+                env=os.environ | {"PATH": tools},
+                capture_output=True,
+                text=True,
+            )
+            if done.returncode:
+                raise RuntimeError(f"the host build failed:\n{done.stdout}{done.stderr}")
+
+
+def _library():
+    return next(BUILD.glob("_ffi*.so"))
+
+
+def install():
+    """Makes this process treat its CPU devices as GPUs. There is no way back."""
+    import jax
+
+    from jax_custom_ar import _driver, _lowering, _native
+    from tests.emulator.memory import HostDriver
+
+    build()
+    spec = importlib.util.spec_from_file_location("emulator._ffi", _library())
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    jax.devices()  # Starting later, the CPU backend would register handlers before their types.
+    _native.register(module, "cpu")
+    _lowering.register("cpu")
+    driver = HostDriver()
+    _driver.get = lambda: driver
+    _driver.is_cuda = lambda device: device.platform == "cpu"
+
+
+def sent_bytes(rank):
+    """How many payload bytes a rank has stored into other ranks' workspaces so far."""
+    count = ctypes.CDLL(str(_library())).emulated_sent_bytes
+    count.restype = ctypes.c_uint64
+    return count(rank)

@@ -1,0 +1,185 @@
+// ffi/device/ptx.cuh for the host. It is first on the include path, and all other device code is
+// real.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <cmath>
+#include <type_traits>
+
+#include "device/word.cuh"
+#include "machine.h"
+
+#define CAR_DEVICE inline
+#define CAR_COLD inline
+#define CAR_KERNEL(threads, blocks)
+#define CAR_CONSTANT
+#define CAR_UNROLL
+#define CAR_NO_UNROLL
+
+namespace car::ptx {
+
+inline uint32_t thread() { return machine::place().thread; }
+inline uint32_t threads() { return machine::place().threads; }
+inline uint32_t block() { return machine::place().block; }
+inline uint32_t blocks() { return machine::place().blocks; }
+inline uint32_t rank_in_launch() { return machine::place().rank_in_launch; }
+
+template <class Memory>
+Memory& block_memory() {
+  return *reinterpret_cast<Memory*>(machine::block_memory());
+}
+
+inline float* dynamic_block_memory() {
+  return reinterpret_cast<float*>(machine::dynamic_block_memory());
+}
+
+// A GPU's arithmetic gives one NaN, whatever came in.
+inline float canonical(float v) { return std::isnan(v) ? bits_as<float>(0x7FFFFFFF) : v; }
+inline float add(float a, float b) { return canonical(a + b); }
+inline float multiply(float a, float b) { return canonical(a * b); }
+inline float multiply_add(float a, float b, float c) { return canonical(std::fma(a, b, c)); }
+inline float divide(float a, float b) { return canonical(a / b); }
+inline float inverse_root(float a) { return canonical(1 / std::sqrt(double(a))); }
+
+inline uint32_t from_lane(uint32_t v, int lane) { return machine::gather_warp(v)[lane]; }
+inline uint32_t from_partner(uint32_t v, int xor_) { return from_lane(v, thread() % kWarp ^ xor_); }
+
+inline bool any_lane(bool condition) {
+  const uint32_t* all = machine::gather_warp(condition);
+  return std::any_of(all, all + kWarp, [](uint32_t one) { return one; });
+}
+
+inline void sync_warp() { machine::gather_warp(0); }
+inline void sync_block() { machine::any_in_block(false); }
+inline bool any_thread(bool condition) { return machine::any_in_block(condition); }
+
+template <class Pointer>
+Pointer aligned(Pointer at, int bytes) {
+  if (reinterpret_cast<uintptr_t>(at) % bytes) machine::fault("a misaligned access");
+  return at;
+}
+
+inline Word load_if(bool wanted, const char* from) {
+  Word w{};
+  if (wanted) memcpy(&w, aligned(from, kWordBytes), kWordBytes);
+  return w;
+}
+
+inline uint32_t load_part_if(bool wanted, const void* from, uint32_t otherwise) {
+  if (wanted) memcpy(&otherwise, aligned(from, 4), 4);
+  return otherwise;
+}
+
+template <int kBytes>
+void store_if(bool wanted, char* to, Word w) {
+  if (wanted) memcpy(aligned(to, kBytes), &w, kBytes);
+}
+
+template <class V>
+std::atomic_ref<V> shared(const V* at) {
+  return std::atomic_ref(*const_cast<V*>(at));
+}
+
+inline Word load_relaxed_if(bool wanted, const char* from, Word w = {}) {
+  for (int i = 0; wanted && i < 4; ++i) {
+    const auto* parts = reinterpret_cast<const uint32_t*>(aligned(from, kWordBytes));
+    w[i] = shared(parts + i).load(std::memory_order_relaxed);
+  }
+  return w;
+}
+
+inline void store_relaxed_if(bool wanted, char* to, Word w) {
+  if (!wanted) return;
+  machine::note_store(aligned(to, kWordBytes), kWordBytes);
+  for (int i = 0; i < 4; ++i) {
+    shared(reinterpret_cast<uint32_t*>(to) + i).store(w[i], std::memory_order_relaxed);
+  }
+}
+
+inline uint64_t load_relaxed(const uint64_t* from) {
+  return shared(from).load(std::memory_order_relaxed);
+}
+
+inline Array<uint64_t, 2> load_relaxed_pair(const uint64_t* from) {
+  return {{load_relaxed(from), load_relaxed(from + 1)}};
+}
+
+inline uint64_t load_acquire(const uint64_t* from) {
+  return shared(from).load(std::memory_order_acquire);
+}
+
+inline void store_relaxed(uint64_t* to, uint64_t v) {
+  shared(to).store(v, std::memory_order_relaxed);
+}
+
+inline void store_release(uint64_t* to, uint64_t v) {
+  shared(to).store(v, std::memory_order_release);
+}
+
+inline void atomic_add(uint64_t* to, uint64_t v) {
+  shared(to).fetch_add(v, std::memory_order_relaxed);
+}
+
+inline uint32_t atomic_exchange(uint32_t* to, uint32_t v) {
+  return shared(to).exchange(v, std::memory_order_relaxed);
+}
+
+inline uint64_t atomic_claim(uint64_t* to, uint64_t v) {
+  uint64_t old = 0;
+  shared(to).compare_exchange_strong(old, v, std::memory_order_relaxed);
+  return old;
+}
+
+inline uint64_t nanoseconds() {
+  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+inline void pause() { machine::pause(); }
+constexpr uint32_t kPollsPerCheck = 8;
+
+inline void multicast_store(char*, Word) { machine::fault("there is no switch"); }
+
+template <class T>
+Word multicast_sum(const char*) {
+  machine::fault("there is no switch");
+}
+
+inline void fence_aliases() {}
+inline void wait_for_earlier_kernels() {}
+inline void let_next_kernel_start() {}
+
+// A cluster's fibers share one OS thread, so a mailbox needs no atomics.
+struct Mailbox {
+  int bytes_due;
+  bool expecting, parity;
+
+  void count(int bytes) {
+    bytes_due += bytes;
+    if (!expecting || bytes_due != 0) return;
+    expecting = false;
+    parity = !parity;
+  }
+};
+
+inline void open_mailbox(Mailbox* box) { *box = {}; }
+inline void cluster_arrive() { machine::cluster_arrive(); }
+inline void cluster_wait() { machine::cluster_wait(); }
+
+inline void expect_mail(Mailbox* box, int bytes) {
+  box->expecting = true;
+  box->count(bytes);
+}
+
+inline void post(int to, uint32_t* slot, Mailbox* box, uint32_t v) {
+  *reinterpret_cast<uint32_t*>(machine::in_block(slot, to)) = v;
+  reinterpret_cast<Mailbox*>(machine::in_block(box, to))->count(-4);
+}
+
+inline bool mail_arrived(Mailbox* box, uint32_t parity) { return box->parity != parity; }
+
+}  // namespace car::ptx
