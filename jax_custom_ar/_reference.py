@@ -27,8 +27,11 @@ def _settled(product: jax.Array) -> jax.Array:
 
 
 def _quotient(a: jax.Array, b: jax.Array | float) -> jax.Array:
-    """`a / b`. XLA would multiply by the reciprocal of a constant or broadcast `b`."""
-    return a / lax.optimization_barrier(jnp.broadcast_to(jnp.asarray(b, _F32), a.shape))
+    """`a / b`. XLA would multiply by the reciprocal of a constant or broadcast `b`.
+
+    The divisor depends on `a`, or `vmap` would broadcast it after the barrier.
+    """
+    return a / lax.optimization_barrier(jnp.where(jnp.isnan(a), a, jnp.asarray(b, _F32)))
 
 
 def ordered_sum(parts: jax.Array) -> jax.Array:
