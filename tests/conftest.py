@@ -18,7 +18,7 @@ import pytest
 
 pytest.register_assert_rewrite("tests.ways", "tests.oracle", "tests.cases")
 
-from tests import launch, ways  # noqa: E402
+from tests import launch, many_devices, ways  # noqa: E402
 
 RANKS = ("devices", "vmap", "processes")
 KERNELS = ("plain", "emulated", "cuda")
@@ -93,7 +93,22 @@ def _selected(item, way):
     return all(_allows(way, **need) for need in needs)
 
 
+def _check_gpus(way):
+    """Without these, tests would be deselected or run as plain JAX, and the way would pass."""
+    devices, wanted = jax.devices(), int(os.environ.get(many_devices.VARIABLE, 0))
+    if devices[0].platform != "gpu":
+        raise pytest.UsageError(f"--kernels is cuda, but JAX's devices are {devices}")
+    if wanted not in (0, len(devices)):
+        raise pytest.UsageError(
+            f"the libcuda fixture shows {wanted} devices, but JAX has {devices}"
+        )
+    if way.ranks != "vmap" and len(devices) == 1:
+        raise pytest.UsageError("JAX has one GPU; use --ranks vmap, or python -m tests.launch")
+
+
 def pytest_collection_modifyitems(config, items):
+    if config.stash[_WAY].kernels == "cuda":
+        _check_gpus(config.stash[_WAY])
     chosen = {item: _selected(item, config.stash[_WAY]) for item in items}
     config.hook.pytest_deselected(items=[item for item in items if not chosen[item]])
     items[:] = [item for item in items if chosen[item]]

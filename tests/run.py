@@ -158,7 +158,7 @@ def _ending(output):
         line for line in lines if line.startswith("========= ") and "Host Frame" not in line
     ]
     if len(findings) > 2:
-        return "\n".join([*findings[:20], findings[-1]])
+        return "\n".join([*findings[:-1][:20], findings[-1]])
     return "\n".join(lines[-20:])
 
 
