@@ -79,7 +79,7 @@ def test_while_and_cond(ranks):
 
     def fn(x, steps, take):
         def step(_, total):
-            return total + car.all_reduce(x, AXIS, **EXACT)
+            return car.all_reduce(x + total, AXIS, **EXACT)
 
         total = lax.fori_loop(0, steps, step, car.all_reduce(x, AXIS, **EXACT))
         return lax.cond(take, lambda: step(0, total), lambda: total)
@@ -87,7 +87,7 @@ def test_while_and_cond(ranks):
     run = group.compile(fn)
     with group.kernels_ran(7):
         for take in (False, True):
-            assert group.agreed(run([f32([1, 2, 3, 4])], [np.int32(2), take])) == 30 + 10 * take
+            assert group.agreed(run([f32([1, 2, 3, 4])], [np.int32(2), take])) == (850 if take else 210)
 
 
 @pytest.mark.parametrize(
