@@ -1,0 +1,1 @@
+"""`python -m jax_custom_ar`: one module for each command, and the timing that they share."""

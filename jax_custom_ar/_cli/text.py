@@ -1,0 +1,22 @@
+"""Tables for a terminal."""
+
+from collections.abc import Sequence
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[object]], left: int = 1) -> str:
+    """Aligned columns: the first `left` to the left, and the rest to the right."""
+    cells = [[str(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join(
+        "  ".join(
+            cell.ljust(width) if index < left else cell.rjust(width)
+            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ).rstrip()
+        for row in cells
+    )
+
+
+def microseconds(us: float, spread_us: float, clock: str) -> str:
+    """A time and its spread. A star marks the host's clock."""
+    digits = 2 if us < 100 else 0
+    return f"{us:.{digits}f}±{spread_us:.{digits}f}{'*' if clock == 'host' else ''}"
