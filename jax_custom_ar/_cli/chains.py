@@ -72,23 +72,24 @@ def _link(ranks: Ranks, step: Step) -> Callable[..., Any]:
     return link
 
 
+def _storable(results: Arrays) -> Arrays:
+    """Widens four-bit codes, which not every compiled program takes back as an argument."""
+    return {
+        name: a.astype(jnp.float8_e4m3fn) if a.dtype == jnp.float4_e2m1fn else a
+        for name, a in results.items()
+    }
+
+
 def _chain(link: Callable[..., Any], carries: tuple[str, ...], length: int) -> Any:
     def chain(state: tuple[Arrays, jax.Array], own: Arrays, common: Arrays) -> Any:
         results, witness = state
         for _ in range(length):
             own, common, results, corners = link(own, common, {k: results[k] for k in carries})
             witness += corners
-        return results, witness
+        return _storable(results), witness
 
     # Results land in the last run's buffers: nothing is copied, and no graph is recorded again.
     return jax.jit(chain, donate_argnums=0, keep_unused=True)
-
-
-def _zeros(ranks: Ranks, like: jax.ShapeDtypeStruct) -> jax.Array:
-    if like.dtype != jnp.float4_e2m1fn:
-        return ranks.put(np.zeros(like.shape, like.dtype))
-    # A transfer may leave four-bit values unpacked, which a compiled program refuses.
-    return ranks.put(np.zeros(like.shape, jnp.float8_e4m3fn)).astype(like.dtype)
 
 
 class Chains:
@@ -105,7 +106,8 @@ class Chains:
         def abstract(a: Any) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding)
 
-        self._types = jax.eval_shape(link, *inputs, jax.tree.map(abstract, self._carried))[2]
+        results = jax.eval_shape(link, *inputs, jax.tree.map(abstract, self._carried))[2]
+        self._types = jax.eval_shape(_storable, results)
         state = jax.tree.map(abstract, (self._types, np.zeros(ranks.world, np.float32)))
         self._programs = [
             pool.submit(
@@ -118,9 +120,8 @@ class Chains:
 
     def start(self) -> float:
         """Checks the short chain's results, warms both chains up, and returns the error."""
-        blank = {k: _zeros(self.ranks, a) for k, a in self._types.items() if k not in self._carried}
-        carried, witness = self.ranks.put((self._carried, np.zeros(self.ranks.world, np.float32)))
-        self._state = (blank | carried, witness)
+        blank = {k: np.zeros(a.shape, a.dtype) for k, a in self._types.items()}
+        self._state = self.ranks.put((blank | self._carried, np.zeros(self.ranks.world, "f4")))
         contender = self.contender
         with self.settings():
             self.run(long=False)
