@@ -7,7 +7,15 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from jax_custom_ar import _arguments, _batching, _composed, _lowering  # noqa: F401 (rules)
+from jax_custom_ar import (  # noqa: F401 (three of them only register rules)
+    _arguments,
+    _autodiff,
+    _batching,
+    _composed,
+    _layout,
+    _linear,
+    _lowering,
+)
 from jax_custom_ar._primitives import bind
 from jax_custom_ar._quant import NormOutput, Quant
 from jax_custom_ar._rows import AxisName, resolve_axes
@@ -21,7 +29,7 @@ def _call(spec: Spec, operands: Arrays) -> Arrays:
     if len(spec.axes) > 1 and not set(spec.axes).issubset(manual):
         # One launch can hold the ranks of one `vmap` axis, but not a mixture of axes.
         return _composed.run(spec, operands, _composed.default_reduce(spec))
-    return bind(spec, operands)
+    return bind(spec, operands) if spec.axes else _layout.bind_local(spec, operands)
 
 
 def _norm_output(spec: Spec, operands: Arrays) -> NormOutput:
@@ -58,6 +66,26 @@ def all_reduce(x: Any, axis_name: AxisName, *, strategy: str = "auto") -> Any:
         return _call(spec, operands)["sum"]
 
     return jax.tree.map(reduce, x, is_leaf=_is_expert_source)
+
+
+def fan_out(x: Any, axis_name: AxisName, *, strategy: str = "auto") -> Any:
+    """Returns `x` typed as varying, so that its gradient is summed by `all_reduce`.
+
+    Where a replicated value meets a rank's own weights, `shard_map` otherwise sums its gradient
+    with `lax.psum`. Under `vmap` or `check_vma=False` it sums nothing there, and nor does this.
+
+    Args:
+      x: an array or a pytree of arrays.
+      axis_name: a `shard_map` or `vmap` axis, or a tuple of them.
+      strategy: how the ranks exchange the gradient; see docs/strategies.md.
+    """
+    axes, world = resolve_axes(axis_name)
+
+    def spread(leaf: Any) -> jax.Array:
+        spec, operands = _arguments.source(leaf)
+        return _linear.fan_out(_arguments.across(spec, axes, world, strategy), operands["x"])
+
+    return jax.tree.map(spread, x)
 
 
 def all_reduce_rms_norm(
@@ -125,7 +153,10 @@ def rms_norm(
     quant: Quant | None = None,
     keep_norm: bool = False,
 ) -> NormOutput:
-    """`all_reduce_rms_norm` without the sum over ranks, for use under plain `jit`."""
+    """`all_reduce_rms_norm` without the sum over ranks, for use under plain `jit`.
+
+    Sharded rows stay on their devices. Over automatic mesh axes it runs as plain JAX.
+    """
     spec, operands = _arguments.with_norm(
         x,
         residual=residual,

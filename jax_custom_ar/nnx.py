@@ -1,0 +1,128 @@
+"""A Flax layer. Flax is an optional dependency, so `jax_custom_ar` does not import this module."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_custom_ar._ops import all_reduce_rms_norm
+from jax_custom_ar._quant import NormOutput
+from jax_custom_ar._row_parallel import row_parallel
+from jax_custom_ar._rows import AxisName
+from jax_custom_ar._sources import ExpertGather, ExpertSum, Source
+
+try:
+    from flax import nnx
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        "jax_custom_ar.nnx needs Flax; install jax_custom_ar[flax]", name=error.name
+    ) from error
+
+__all__ = ["AllReduceRMSNorm"]
+
+
+class AllReduceRMSNorm(nnx.Module):
+    """The sum over ranks, the residual and `nnx.RMSNorm`, whose state it has, in one call.
+
+    Args:
+      num_features: the size of the last dimension.
+      axis_name: the tensor-parallel axis, or a tuple of axes.
+      epsilon: added to the mean square.
+      dtype: the input and the scale are cast to it. With None the norm has the dtype of the input.
+      param_dtype: the dtype of the scale.
+      use_scale: whether there is a scale.
+      scale_init: its initialiser.
+      scale_metadata: its Flax metadata, such as a sharding.
+      strategy: how the ranks exchange their data; see docs/strategies.md.
+      rngs: for `scale_init`; the default one needs none.
+    """
+
+    def __init__(
+        self,
+        num_features: int,
+        axis_name: AxisName,
+        *,
+        epsilon: float = 1e-6,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        use_scale: bool = True,
+        scale_init: nnx.Initializer = nnx.initializers.ones,
+        scale_metadata: Mapping[str, Any] | None = None,
+        strategy: str = "auto",
+        rngs: nnx.Rngs | None = None,
+    ) -> None:
+        self.num_features = num_features
+        self.axis_name = axis_name
+        self.epsilon = epsilon
+        self.dtype = dtype
+        self.strategy = strategy
+        scale: nnx.Param[jax.Array] | None = None
+        if use_scale:
+            if rngs is None and scale_init is not nnx.initializers.ones:
+                raise ValueError("rngs is None, but scale_init needs a key; pass nnx.Rngs(seed)")
+            key = jax.random.key(0) if rngs is None else rngs.params()
+            value = scale_init(key, (num_features,), param_dtype)
+            scale = nnx.Param(value, **(scale_metadata or {}))
+        self.scale = nnx.data(scale)
+
+    @classmethod
+    def from_rms_norm(
+        cls, norm: nnx.RMSNorm, axis_name: AxisName, *, strategy: str = "auto"
+    ) -> "AllReduceRMSNorm":
+        """A layer with the settings of `norm` and a copy of its scale."""
+        if not isinstance(norm, nnx.RMSNorm):
+            raise TypeError(f"norm is a {type(norm).__name__}; pass an nnx.RMSNorm")
+        last = (-1, (-1,), [-1])
+        for name, fits in {
+            "reduction_axes": last,
+            "feature_axes": last,
+            "axis_name": (None,),
+        }.items():
+            if getattr(norm, name) not in fits:
+                raise ValueError(
+                    f"norm.{name} is {getattr(norm, name)!r}, but this layer normalises whole rows "
+                    f"on each rank; it must be {fits[0]}"
+                )
+        layer = cls(
+            norm.num_features,
+            axis_name,
+            epsilon=norm.epsilon,
+            dtype=norm.dtype,
+            use_scale=False,
+            strategy=strategy,
+        )
+        layer.scale = nnx.data(nnx.clone(norm).scale)
+        return layer
+
+    def __call__(
+        self,
+        x: Source,
+        residual: ArrayLike | None = None,
+        *,
+        kernel: ArrayLike | nnx.Variable | None = None,
+        **options: Any,
+    ) -> NormOutput:
+        """Normalises `residual` plus the sum of `x`, or of `x @ kernel`, over the ranks.
+
+        Args:
+          x: inside `shard_map` or `vmap`, this rank's partial result. With `kernel`, the input of
+            the row-parallel product.
+          residual: added to the sum.
+          kernel: for programs without `shard_map`: the `[k, num_features]` matrix of the product.
+          **options: other keywords of `all_reduce_rms_norm`, or with `kernel`, of `row_parallel`.
+        """
+        weight = None if self.scale is None else self._cast(self.scale)
+        options = {"strategy": self.strategy} | options
+        own: dict[str, Any] = {"residual": residual, "weight": weight, "eps": self.epsilon}
+        if kernel is not None:
+            return row_parallel(self._cast(x), self._cast(kernel), self.axis_name, **own, **options)
+        if not isinstance(x, ExpertSum | ExpertGather):
+            x = self._cast(x)
+        elif self.dtype is not None and (found := jnp.result_type(x.outputs)) != self.dtype:
+            raise TypeError(f"x.outputs has dtype {found}; use the layer's {jnp.dtype(self.dtype)}")
+        return all_reduce_rms_norm(x, self.axis_name, **own, **options)
+
+    def _cast(self, x: Any) -> jax.Array:
+        return jnp.asarray(x[...] if isinstance(x, nnx.Variable) else x, self.dtype)
