@@ -61,6 +61,10 @@ class Group {
   bool reported() const { return reported_; }
   void name_call(uint32_t fingerprint, const std::string& description);
 
+  // Calls that a handler launched or recorded, and those that it recorded into a command buffer for
+  // the first time. A replay shows in neither.
+  std::atomic<uint64_t> handled_calls = 0, recorded_calls = 0;
+
   // Fails the group, and throws, if this process's ranks start programs in different orders.
   void enter_run(int rank, int64_t run_id);
 

@@ -34,9 +34,10 @@ const runtime::Device& device(int ordinal) {
     std::atomic<bool> loaded;
     runtime::Device device;
   };
-  static Slot slots[kMaxDevices];
-  if (ordinal < 0 || ordinal >= kMaxDevices) throw std::runtime_error("too many devices");
+  static auto& slots = *new std::map<int, Slot>;
+  std::unique_lock finding(mutex);
   Slot& slot = slots[ordinal];
+  finding.unlock();  // Loading is slow, and other devices need not wait for it.
   if (!slot.loaded) {
     std::lock_guard lock(slot.mutex);
     if (!slot.loaded) slot.device = runtime::load(kernel_table());

@@ -8,8 +8,6 @@
 
 namespace car::registry {
 
-constexpr int kMaxDevices = 128;
-
 struct Member {
   Group* group = nullptr;
   int rank = 0;

@@ -72,7 +72,9 @@ void Site::execute(int ordinal, int64_t run_id, std::span<const Buffer> buffers,
   Limits limits = group->limits();
   limits.dependent_launch &= dependent_launch;
   const Launch launch(call, limits);
+  ++group->handled_calls;
   if (!attached.recorded && runtime::is_capturing(stream)) {
+    ++group->recorded_calls;
     attached.recorded = true;
     note(attached);
   }
