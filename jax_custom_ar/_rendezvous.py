@@ -24,6 +24,9 @@ from jax_custom_ar import _compat
 from jax_custom_ar._driver import Shareable
 from jax_custom_ar._errors import CollectiveError
 
+# Once all have met, a wait covers a peer's work, such as loading kernels or a failing self-test.
+_STEP_SECONDS = 60.0
+
 _meetings: collections.Counter[str] = collections.Counter()
 
 
@@ -65,6 +68,7 @@ class Rendezvous:
         # A meeting that nobody attended does not count, so that a second try meets the late ones.
         _meetings[self._name] = self._meeting + 1
         self._step += 1
+        self._timeout = max(self._timeout, _STEP_SECONDS)
         return values
 
     def together(self, step: Callable[[], Any]) -> dict[int, Any]:
