@@ -6,8 +6,16 @@ import jax.numpy as jnp
 from jax.extend.core import Var
 
 from jax_custom_ar._fuse._fp8 import Fp8, find_fp8
-from jax_custom_ar._fuse._graph import CAST, Graph, Miss, dtype, holds, is_reshape, is_rounding
-from jax_custom_ar._fuse._graph import shape as shape_of
+from jax_custom_ar._fuse._graph import (
+    CAST,
+    Graph,
+    Miss,
+    dtype,
+    holds,
+    is_reshape,
+    is_rounding,
+    shape,
+)
 from jax_custom_ar._fuse._norms import Norm, Weight, find_norms
 from jax_custom_ar._fuse._program import SUMS, Step, Value, variables
 from jax_custom_ar._fuse._sums import (
@@ -58,7 +66,7 @@ def _residuals(graph: Graph, z: Var, psum: Step, operands: dict[str, Value]) -> 
     if cast and jnp.float32 in (stream, dtype(psum.inputs[0])):
         # The norm reads a rounded copy of a float32 stream, and the call returns the stream.
         wide = graph.origin(cast.inputs[0])
-        return (*variables([wide]), z) if shape_of(wide) == shape_of(z) else (z,)
+        return (*variables([wide]), z) if shape(wide) == shape(z) else (z,)
     return (z,)
 
 
@@ -115,7 +123,7 @@ def _after_a_norm(
     """`norm(residual + norm(sum))`, as in Gemma 2, if the two norms have the same settings."""
     for outer in additions(graph, norm.z, earlier.__contains__):
         first, weight = earlier[outer.core]
-        if len(outer.others) != 1 or first.eps != norm.eps or shape_of(first.z) != shape_of(norm.z):
+        if len(outer.others) != 1 or first.eps != norm.eps or shape(first.z) != shape(norm.z):
             continue
         for inner, psum in _sums(graph, first.z):
             try:
