@@ -11,11 +11,10 @@ import jaxlib
 import numpy as np
 
 from jax_custom_ar._cli.chains import NO_COMMAND_BUFFERS, Contender, links_for
-from jax_custom_ar._cli.workloads import Arrays, Workload, WrongResult
+from jax_custom_ar._cli.workloads import Arrays, Fetched, Workload, WrongResult
 
 _SOURCE = pathlib.Path(__file__).with_name("empty_kernel.cc")
 _TARGET = "benchmark_empty_kernel"
-Results = dict[str, dict[int, np.ndarray]]
 
 
 def _identical(got: np.ndarray, wanted: np.ndarray) -> float:
@@ -37,7 +36,7 @@ def device_copy(like: Workload, links: int) -> Contender:
     def step(own: Arrays, common: Arrays) -> Arrays:
         return {"copy": -own["x"]}  # XLA would delete a copy that changed nothing.
 
-    def check(results: Results) -> float:
+    def check(results: Fetched) -> float:
         return _identical(results["copy"][0][::61], -work.own()["x"][0, ::61])
 
     return Contender(work, step, links_for(work, links), check=check)
@@ -73,7 +72,7 @@ def empty_kernel(work: Workload, links: int) -> Contender:
         )
         return dict(zip(("norm", "residual"), call(x, residual, common["weight"]), strict=True))
 
-    def check(results: Results) -> float:
+    def check(results: Fetched) -> float:
         return _identical(results["residual"][0], work.carried()["residual"][0])
 
     return Contender(work, step, links, NO_COMMAND_BUFFERS, check=check)

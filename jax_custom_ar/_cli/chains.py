@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_custom_ar import _native
+from jax_custom_ar import Topology, _native, declare_topology
 from jax_custom_ar._cli.ranks import Ranks
-from jax_custom_ar._cli.workloads import Arrays, Step, Workload
+from jax_custom_ar._cli.workloads import Arrays, Fetched, Step, Workload, WrongResult
 
 # XLA makes a graph of five commands or more.
 SHORT = 5
@@ -36,6 +36,7 @@ class Contender:
       options: XLA's compiler options.
       environment: JAX_CUSTOM_AR_* variables that hold while it runs.
       lossy: whether its sum travels as FP8.
+      topology: what to plan for, in place of the connection's.
       check: replaces the workload's check, for a step that computes something else.
     """
 
@@ -45,7 +46,8 @@ class Contender:
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     environment: Mapping[str, str] = dataclasses.field(default_factory=dict)
     lossy: bool = False
-    check: Callable[[dict[str, dict[int, np.ndarray]]], float] | None = None
+    topology: Topology | None = None
+    check: Callable[[Fetched], float] | None = None
 
 
 def links_for(work: Workload, most: int) -> int:
@@ -59,10 +61,29 @@ def launches(compiled: jax.stages.Compiled) -> collections.Counter[str]:
     return collections.Counter(m[1] for line in entry.splitlines() if (m := _LAUNCH.search(line)))
 
 
-def _link(ranks: Ranks, step: Step) -> Callable[..., Any]:
+def _fresh(x: jax.Array) -> jax.Array:
+    """`x` in a buffer of its own, as a matmul would leave it. No input is as low as the bound."""
+    return lax.optimization_barrier(jnp.maximum(x, -1000))
+
+
+def producer(like: Contender) -> Contender:
+    """Only the kernel that gives an in-place contender a fresh input, whose time is not its own."""
+
+    def check(results: Fetched) -> float:
+        x = like.work.own()["x"]
+        if not all(np.array_equal(part[-1], x[rank, -1]) for rank, part in results["x"].items()):
+            raise WrongResult("the fresh input differs from x")
+        return 0.0
+
+    work = dataclasses.replace(like.work, pattern="sum")
+    return Contender(work, lambda own, _: {"x": _fresh(own["x"])}, like.links, check=check)
+
+
+def _link(ranks: Ranks, step: Step, in_place: bool) -> Callable[..., Any]:
     @jax.jit  # Traced and lowered once for the whole chain.
     def link(own: Arrays, common: Arrays, carried: Arrays) -> Any:
-        results = ranks.map(step)(own | carried, common)
+        fresh = {"x": _fresh(own["x"])} if in_place else {}
+        results = ranks.map(step)(own | carried | fresh, common)
         # As a model's matmuls would, this stops XLA from fusing or sharing work between calls.
         own, common, results = lax.optimization_barrier((own, common, results))
         # XLA drops a result that nothing reads, barrier or not. One element keeps all of it.
@@ -100,7 +121,7 @@ class Chains:
     ) -> None:
         self.ranks, self.contender, self._inputs = ranks, contender, inputs
         self._carried = contender.work.carried()
-        link = _link(ranks, contender.step)
+        link = _link(ranks, contender.step, in_place=False)
         sharding = inputs[0]["x"].sharding
 
         def abstract(a: Any) -> jax.ShapeDtypeStruct:
@@ -109,13 +130,19 @@ class Chains:
         results = jax.eval_shape(link, *inputs, jax.tree.map(abstract, self._carried))[2]
         self._types = jax.eval_shape(_storable, results)
         state = jax.tree.map(abstract, (self._types, np.zeros(ranks.world, np.float32)))
-        self._programs = [
-            pool.submit(
-                _chain(link, tuple(self._carried), length).lower(state, *inputs).compile,
-                dict(contender.options),
+        topology = contender.topology
+        with declare_topology(topology) if topology else contextlib.nullcontext():
+            # XLA's all-reduce overwrites its input, and would copy an x that is needed again.
+            self.in_place = ranks.mesh is not None and "stablehlo.all_reduce" in (
+                _chain(link, tuple(self._carried), 1).lower(state, *inputs).as_text()
             )
-            for length in (SHORT, SHORT + contender.links)
-        ]
+            if self.in_place:
+                link = _link(ranks, contender.step, in_place=True)
+            lowered = [
+                _chain(link, tuple(self._carried), length).lower(state, *inputs)
+                for length in (SHORT, SHORT + contender.links)
+            ]
+        self._programs = [pool.submit(low.compile, dict(contender.options)) for low in lowered]
         self._state: Any = None
 
     def start(self) -> float:
@@ -126,14 +153,12 @@ class Chains:
         with self.settings():
             self.run(long=False)
             results = {name: self.ranks.fetch(a) for name, a in self._state[0].items()}
-            if contender.check:
-                error = contender.check(results)
-            else:
-                error = contender.work.check(results, SHORT, contender.lossy)
-            del results  # On the CPU they are views, which would block donation.
+            # Before the check, so that a process whose check fails leaves no peer waiting.
             self.run(long=True, times=3)
             self.run(long=False, times=2).block_until_ready()
-        return error
+        if contender.check:
+            return contender.check(results)
+        return contender.work.check(results, SHORT, contender.lossy)
 
     def run(self, long: bool, times: int = 1) -> jax.Array:
         """Queues a chain. The array is ready when it has run, and valid until the next run."""
@@ -145,6 +170,11 @@ class Chains:
     def launches_per_call(self) -> dict[str, float]:
         short, long = (launches(program.result()) for program in self._programs)
         return {kind: count / self.contender.links for kind, count in (long - short).items()}
+
+    def exchange(self) -> str | None:
+        """The exchange that our kernels run, as the compiled program describes it."""
+        found = re.findall(r"\]\S*(?: \w+)?\) by (\w+)", self._programs[0].result().as_text() or "")
+        return next((name for name in found if name != "none"), None)
 
     @contextlib.contextmanager
     def settings(self) -> Iterator[None]:

@@ -10,6 +10,8 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_custom_ar as car
+from jax_custom_ar import _config
+from jax_custom_ar._rendezvous import Rendezvous
 
 AXIS = "tp"
 
@@ -29,6 +31,26 @@ class Ranks:
     def on_devices(cls, world: int) -> "Ranks":
         return cls(world, Mesh(np.array(jax.devices()[:world]), (AXIS,)))
 
+    @classmethod
+    def choose(cls, world: int | None = None) -> "Ranks":
+        """A device each if there are enough, else a `vmap` axis. By default all devices, or 4."""
+        devices = jax.device_count()
+        world = world or (devices if devices > 1 else 4)
+        if jax.process_count() > 1 and world != devices:
+            raise ValueError(
+                f"--world is {world}, but a job of several processes uses all its {devices} "
+                "devices; leave it out, or start another job"
+            )
+        return cls.on_devices(world) if 1 < world <= devices else cls(world)
+
+    def __str__(self) -> str:
+        card = self.device.device_kind
+        if self.mesh is None:
+            return f"{self.world} {'vmap ranks' if self.world > 1 else 'rank'} on one {card}"
+        processes = f" in {jax.process_count()} processes" if self.mode == "processes" else ""
+        kind = "CPU devices" if self.device.platform == "cpu" else f"x {card}"
+        return f"a mesh of {self.world} {kind}{processes}"
+
     @property
     def device(self) -> jax.Device:
         return self.mesh.local_devices[0] if self.mesh else jax.local_devices()[0]
@@ -43,6 +65,19 @@ class Ranks:
         if self.mesh is None:
             return car.connect_vmap(self.world, **options)
         return car.connect(self.mesh, AXIS, **options)
+
+    def share_a_gpu(self, connection: car.Connection) -> bool:
+        one = self.mesh is None or connection.topology.link == "shared_gpu"
+        return one and self.world > 1 and self.device.platform == "gpu"
+
+    def has_psum(self, connection: car.Connection) -> bool:
+        """NCCL refuses devices that are the same GPU."""
+        return self.mesh is None or not self.share_a_gpu(connection)
+
+    def meeting(self, timeout: float | None = None) -> Rendezvous:
+        """Where the ranks' processes compare notes."""
+        processes = range(jax.process_count()) if self.mesh else [jax.process_index()]
+        return Rendezvous("commands", processes, timeout or _config.timeout())
 
     def map(self, fn: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
         """Runs `fn(own, common)` on every rank, and stacks the results."""
@@ -71,6 +106,8 @@ class Ranks:
 
     def fetch(self, array: jax.Array) -> dict[int, np.ndarray]:
         """This process's parts of `array`, by rank."""
+        # On the CPU a view would keep the array from being donated.
+        to_host = np.array if self.device.platform == "cpu" else np.asarray
         if self.mesh is None:
-            return dict(enumerate(np.asarray(array)))
-        return {s.index[0].start or 0: np.asarray(s.data)[0] for s in array.addressable_shards}
+            return dict(enumerate(to_host(array)))
+        return {s.index[0].start or 0: to_host(s.data)[0] for s in array.addressable_shards}

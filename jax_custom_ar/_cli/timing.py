@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_custom_ar._cli.chains import Chains, Contender
+from jax_custom_ar._cli.chains import Chains, Contender, producer
 from jax_custom_ar._cli.ranks import Ranks
 from jax_custom_ar._cli.workloads import Workload
 
@@ -28,6 +28,7 @@ _MOST_DELAYS = 4
 _SAMPLE_SECONDS = 0.004
 _LOOK_AHEAD_BYTES = 4 << 30
 _LOOK_AHEAD_RACES = 64
+_PRODUCER = "the input's producer"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +54,7 @@ class Timing:
       error: the worst relative error that the check found.
       clock: "device", or "host" if the time may include waiting for the host.
       launches: the kernels in a call, by kind of instruction.
+      exchange: what our kernels exchanged by, or None if none did.
     """
 
     us: float
@@ -60,6 +62,7 @@ class Timing:
     error: float
     clock: str
     launches: dict[str, float]
+    exchange: str | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,6 +140,7 @@ class _Stopwatch:
 
     def __init__(self, chains: Chains, host_clock: bool) -> None:
         self._chains, self._error = chains, chains.start()
+        self.in_place = chains.in_place
         ranks, contender = chains.ranks, chains.contender
         on_gpu = ranks.device.platform == "gpu"
         self._delay = _delay(Ranks(1) if ranks.mesh is None else ranks) if on_gpu else None
@@ -168,7 +172,8 @@ class _Stopwatch:
         samples = self._device_us if on_device else self._host_us
         low, median, high = map(float, np.percentile(samples, (25, 50, 75)))
         clock = "device" if on_device else "host"
-        return Timing(median, high - low, self._error, clock, self._chains.launches_per_call())
+        launches, exchange = self._chains.launches_per_call(), self._chains.exchange()
+        return Timing(median, high - low, self._error, clock, launches, exchange)
 
 
 def _batches(races: Sequence[Race]) -> Iterator[list[Race]]:
@@ -196,32 +201,50 @@ def _prepare(races: Sequence[Race]) -> list[dict[str, Chains | Exception]]:
         return ranks.put(work.own()), ranks.put(work.common(), common=True)
 
     def chains(ranks: Ranks, contender: Contender) -> Chains | Exception:
-        shape = dataclasses.replace(contender.work, pattern="norm")
+        shape = dataclasses.replace(contender.work, pattern="norm", keep_norm=False)
         try:
             return Chains(ranks, contender, inputs(ranks, shape), pool)
         except Exception as error:
             return error
 
+    def entrants(race: Race) -> dict[str, Chains | Exception]:
+        found = {name: chains(race.ranks, c) for name, c in race.contenders.items()}
+        if in_place := [c for c in found.values() if isinstance(c, Chains) and c.in_place]:
+            found[_PRODUCER] = chains(race.ranks, producer(in_place[0].contender))
+        return found
+
     # Processes share XLA's autotuning, and so must compile in one order.
     with ThreadPoolExecutor(os.cpu_count() if jax.process_count() == 1 else 1) as pool:
-        return [{k: chains(r.ranks, c) for k, c in r.contenders.items()} for r in races]
+        return [entrants(race) for race in races]
 
 
 def _run(race: Race, prepared: dict[str, Chains | Exception], rounds: int) -> Outcome:
-    watches, failures = {}, {}
+    watches, failures, meeting = {}, {}, race.ranks.meeting()
     for name, chains in prepared.items():
+        problem = None
         try:
             if isinstance(chains, Exception):
                 raise chains
             watches[name] = _Stopwatch(chains, race.host_clock)
         except Exception as error:
-            if race.ranks.mode == "processes":
-                raise  # The others would go on to time it, and wait for this process.
-            failures[name] = _describe(error)
+            problem = _describe(error)
+        if problem := next(filter(None, meeting.exchange(problem).values()), None):
+            failures[name] = problem
+            watches.pop(name, None)
     for turn in range(rounds):
         for watch in list(watches.values())[:: -1 if turn % 2 else 1]:
             watch.sample()
-    return Outcome(race, {name: watch.timing(rounds) for name, watch in watches.items()}, failures)
+    timings = {name: watch.timing(rounds) for name, watch in watches.items()}
+    if _PRODUCER in prepared:
+        extra = timings.pop(_PRODUCER, None)
+        for name in [name for name in timings if watches[name].in_place]:
+            gross = timings.pop(name)
+            if extra:
+                timings[name] = dataclasses.replace(gross, us=gross.us - extra.us)
+            else:
+                failures[name] = f"{_PRODUCER} failed: {failures[_PRODUCER]}"
+        failures.pop(_PRODUCER, None)
+    return Outcome(race, timings, failures)
 
 
 def measure(races: Sequence[Race], rounds: int = ROUNDS) -> Iterator[Outcome]:

@@ -12,12 +12,14 @@ import numpy as np
 from jax import lax
 
 import jax_custom_ar as car
-from jax_custom_ar._cli.ranks import AXIS
+from jax_custom_ar._cli.ranks import AXIS, Ranks
 from jax_custom_ar._quant import Quant
 
 Arrays = dict[str, Any]
 # One rank's call: its own operands and the common ones, to its results.
 Step = Callable[[Arrays, Arrays], Arrays]
+# Each result's parts, by rank.
+Fetched = dict[str, dict[int, np.ndarray]]
 
 EPS = 1e-6
 EXPERTS = 8
@@ -47,6 +49,7 @@ def _pool(dtype: str) -> np.ndarray:
     return np.random.default_rng(0).standard_normal(_POOL, np.float32).astype(jnp.dtype(dtype))
 
 
+@functools.lru_cache(maxsize=8)
 def gaussian(shape: tuple[int, ...], dtype: str, seed: int) -> np.ndarray:
     """Standard normal values. They repeat every million, because drawing more takes seconds."""
     size, start = math.prod(shape), seed * 104_729 % _POOL
@@ -64,6 +67,7 @@ class Workload:
     columns: int
     dtype: str = "bfloat16"
     source: str = "plain"
+    keep_norm: bool = False
     sandwich: bool = False
     float32_residual: bool = False
     shard_residual: bool = False
@@ -112,28 +116,32 @@ class Workload:
         padded = np.pad(residual, ((0, -self.rows % self.world), (0, 0)))
         return padded.reshape(self.world, -1, self.columns)
 
-    def check(self, results: dict[str, dict[int, np.ndarray]], calls: int, lossy: bool) -> float:
+    def tolerance(self, result: str, lossy: bool = False) -> float:
+        """The relative error that a right result stays under."""
+        quantised = _QUANT_ERROR[self.pattern] if result == "quant" else 0
+        return _ROUNDING[self.dtype] + lossy * _WIRE_ERROR + quantised
+
+    def check(self, results: Fetched, calls: int, lossy: bool = False) -> float:
         """The worst relative error after `calls` chained calls, on a sample of every rank's rows.
 
         Args:
-          results: each result's parts by rank.
+          results: what the last call gave.
           calls: how often the sum has been added to the residual.
           lossy: whether the sum travelled as FP8.
         """
         rows = np.unique(np.linspace(0, self.rows - 1, _CHECKED_ROWS).astype(int))
-        allowed = _ROUNDING[self.dtype] + lossy * _WIRE_ERROR
         worst = 0.0
         for name, wanted in self._expected(rows, calls).items():
-            limit = allowed + (_QUANT_ERROR[self.pattern] if name == "quant" else 0)
+            limit = self.tolerance(name, lossy)
             for rank, part in results[name].items():
                 if name == "residual" and self.shard_residual:
                     mine = rows // len(part) == rank
-                    error = _relative_error(part[rows[mine] % len(part)], wanted[mine])
+                    error = relative_error(part[rows[mine] % len(part)], wanted[mine])
                 elif name == "quant":
                     scales = results["scales"][rank][rows] if "scales" in results else None
-                    error = _relative_error(self._dequantized(part[rows], scales), wanted)
+                    error = relative_error(self.dequantized(part[rows], scales), wanted)
                 else:
-                    error = _relative_error(part[rows], wanted)
+                    error = relative_error(part[rows], wanted)
                 if not error <= limit:
                     raise WrongResult(
                         f"{name} on rank {rank} is off by {error:.2g}, over the {limit:.2g} allowed"
@@ -162,19 +170,27 @@ class Workload:
         if self.sandwich:
             total = norm(total, common["pre_weight"])
         z = self._residual()[rows].astype(float) + calls * total
-        return {"residual": z, "quant" if self.quant else "norm": norm(z, common["weight"])}
+        outputs = ["quant"] * bool(self.quant) + ["norm"] * (self.keep_norm or not self.quant)
+        return {"residual": z} | dict.fromkeys(outputs, norm(z, common["weight"]))
 
-    def _dequantized(self, codes: np.ndarray, scales: np.ndarray | None) -> np.ndarray:
+    def dequantized(self, codes: np.ndarray, scales: np.ndarray | None) -> np.ndarray:
         values = codes.astype(np.float32) * getattr(self.quant, "scale", 1)
         if scales is None:
             return values
         return values * np.repeat(scales.astype(np.float32), self.columns // scales.shape[1], 1)
 
 
-def _relative_error(got: np.ndarray, wanted: np.ndarray) -> float:
+def relative_error(got: np.ndarray, wanted: np.ndarray) -> float:
     if not wanted.size:
         return 0.0
-    return math.sqrt(np.sum((got.astype(float) - wanted) ** 2) / np.sum(wanted**2))
+    return math.sqrt(
+        np.sum((got.astype(float) - wanted.astype(float)) ** 2) / np.sum(wanted.astype(float) ** 2)
+    )
+
+
+def run_once(ranks: Ranks, work: Workload, step: Step) -> Fetched:
+    own, common = ranks.put(work.own() | work.carried()), ranks.put(work.common(), common=True)
+    return {name: ranks.fetch(a) for name, a in jax.jit(ranks.map(step))(own, common).items()}
 
 
 def _source(work: Workload, own: Arrays) -> Any:
@@ -203,6 +219,7 @@ def fused(work: Workload, strategy: str = "auto", xla_source: bool = False) -> S
         if work.pattern == "sum":
             return {"sum": car.all_reduce(x, AXIS, strategy=strategy)}
         options = dict(common, residual=own["residual"], eps=EPS, quant=work.quant)
+        options["keep_norm"] = work.keep_norm
         if work.world == 1:
             out = car.rms_norm(x, **options)
         else:
@@ -225,7 +242,8 @@ def unfused(work: Workload, strategy: str | None = None) -> Step:
         if work.sandwich:
             x = _xla_norm(x, common["pre_weight"], x.dtype)
         z = x + own["residual"]
-        return {"residual": z} | _xla_quantize(work, _xla_norm(z, common["weight"], x.dtype))
+        y = _xla_norm(z, common["weight"], x.dtype)
+        return {"residual": z} | ({"norm": y} if work.keep_norm else {}) | _xla_quantize(work, y)
 
     return step
 

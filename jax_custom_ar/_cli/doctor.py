@@ -1,0 +1,129 @@
+"""Show versions, links and the strategies that can run, and test each one."""
+
+import argparse
+import os
+import warnings
+
+import jax
+
+import jax_custom_ar as car
+from jax_custom_ar import _config, _driver, _native, _setup
+from jax_custom_ar._cli import arguments, machine, text
+from jax_custom_ar._cli.ranks import Ranks
+from jax_custom_ar._cli.workloads import Workload, WrongResult, fused, run_once
+from jax_custom_ar._plan import Plan, Request, choose
+from jax_custom_ar._topology import link_matrix
+
+_ROWS, _COLUMNS = 5, 1024
+# Long enough for a peer process to compile the self-test.
+_TIMEOUT = 60.0
+_VARIABLES = (
+    _config.default_strategy,
+    _config.disabled,
+    _config.timeout,
+    _config.dependent_launch,
+    lambda: (path := _config.tuning_path()) and car.Tuning.load(path),
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_world(parser)
+
+
+def _installation() -> list[str]:
+    """Prints the versions, and returns what is wrong with them."""
+    facts, module = machine.describe(), _native.missing
+    if _native.module is not None:
+        major, minor = divmod(_native.module.CUDA_VERSION, 1000)
+        module = f"built with CUDA {major}.{minor // 10}"
+    for name, value in (facts | {"module": module}).items():
+        print(f"{name:<14}{value or 'none found'}")
+    gpus = [device for device in jax.local_devices() if _driver.is_cuda(device)]
+    if facts["driver"] and not gpus and not jax.config.values["jax_platforms"]:
+        return ["there is an NVIDIA driver, but JAX sees no GPU; install jax_custom_ar[cuda13]"]
+    return list(filter(None, dict.fromkeys(map(_setup.why_no_kernels, gpus))))
+
+
+def _environment() -> list[str]:
+    for name in sorted(os.environ):
+        if name.startswith("JAX_CUSTOM_AR_") or name == "XLA_FLAGS":
+            print(f"{name}={os.environ[name]}")
+    problems = []
+    for read in _VARIABLES:
+        try:
+            read()
+        except ValueError as error:
+            problems.append(str(error))
+    return problems
+
+
+def _self_test(ranks: Ranks, connection: car.Connection, strategy: str, plan: Plan | None) -> None:
+    work = Workload("fp8", ranks.world, _ROWS, _COLUMNS, keep_norm=True)
+    before = connection.epochs()
+    results = run_once(ranks, work, fused(work, strategy))
+    connection.check()
+    work.check(results, 1, lossy="fp8_wire" in (strategy, plan and plan.strategy))
+    exchanges = plan is not None and plan.exchange not in ("none", "psum", "all_gather")
+    if exchanges and connection.epochs() == before:
+        raise WrongResult("the result is right, but no kernel of ours ran")
+
+
+def _strategies(ranks: Ranks, connection: car.Connection) -> list[str]:
+    lines, problems = [], []
+    for strategy in _config.STRATEGIES:
+        plan, verdict = None, "passed"
+        if connection.gpus:
+            default = _config.default_strategy()
+            request = Request(strategy, default, _ROWS, _COLUMNS, vmap=ranks.mesh is None)
+            plan = choose(connection.topology, request)
+        if plan and plan.fallback:
+            verdict = "-"
+        elif strategy == "xla" and not ranks.has_psum(connection):
+            lines.append([strategy, "no", "-", "NCCL refuses devices that are the same GPU"])
+            continue
+        else:
+            try:
+                _self_test(ranks, connection, strategy, plan)
+            except (WrongResult, RuntimeError) as error:
+                verdict = "FAILED"
+                problems.append(f"the self-test of {strategy} failed: {error}")
+        state = "plain JAX" if plan is None else "no" if plan.fallback else "yes"
+        lines.append([strategy, state, verdict, plan.reason if plan else _why_plain(connection)])
+    print(text.table(["strategy", "available", "self-test", "reason"], lines, left=4))
+    return problems
+
+
+def _why_plain(connection: car.Connection) -> str:
+    return "JAX_CUSTOM_AR_DISABLE is set" if _config.disabled() else connection.topology.reason
+
+
+def _group(ranks: Ranks) -> list[str]:
+    timeout = None if os.environ.get("JAX_CUSTOM_AR_TIMEOUT") else _TIMEOUT
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", car.FallbackWarning)
+        connection = ranks.connect(timeout=timeout, multicast=True)
+    problems = [str(w.message) for w in caught if w.category is car.FallbackWarning]
+    with connection:
+        print(f"\nRanks: {ranks}\nLink: {connection.topology.link}; {_why_plain(connection)}\n")
+        if connection.gpus:
+            print(link_matrix(connection.gpus), end="\n\n")
+        return problems + _strategies(ranks, connection)
+
+
+def run(options: argparse.Namespace) -> int:
+    ranks = Ranks.choose(options.world)
+    problems, bad_variables = _installation(), _environment()
+    # A process that stopped here alone would leave the others waiting in `connect`.
+    for process, theirs in ranks.meeting(_TIMEOUT).exchange(bad_variables).items():
+        if process != jax.process_index():
+            bad_variables += [f"in process {process}, {problem}" for problem in theirs]
+    problems += bad_variables
+    if not bad_variables:
+        try:
+            problems += _group(ranks)
+        except (ValueError, RuntimeError) as error:
+            problems.append(str(error))
+    print("", *(f"PROBLEM: {problem}" for problem in dict.fromkeys(problems)), sep="\n")
+    if not problems:
+        print("All is well.")
+    return int(bool(problems))

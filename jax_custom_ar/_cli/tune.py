@@ -1,0 +1,159 @@
+"""Time every exchange on this group, and write the table that `auto` then chooses by."""
+
+import argparse
+import collections
+import dataclasses
+import os
+import pathlib
+import sys
+
+import jax
+
+import jax_custom_ar as car
+from jax_custom_ar import _config
+from jax_custom_ar._cli import arguments, sweep, text, timing
+from jax_custom_ar._cli.chains import Contender
+from jax_custom_ar._cli.ranks import Ranks
+from jax_custom_ar._cli.workloads import Workload, fused
+from jax_custom_ar._plan import Request, choose
+
+_STRATEGY_OF = {
+    "one_shot": "one_shot",
+    "one_shot_pull": "one_shot_pull",
+    "two_shot": "two_shot",
+    "multicast_one_shot": "multicast",
+    "multicast_two_shot": "multicast",
+    "fp8_wire": "fp8_wire",
+    "fp8_wire_islands": "fp8_wire",
+    "psum": "xla",
+}
+_ROWS = [1 << power for power in range(14)]
+Timings = dict[str, dict[int, float]]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add, count = parser.add_argument, arguments.positive
+    arguments.add_world(parser)
+    add("--output", metavar="FILE", help="default: JAX_CUSTOM_AR_TUNING, or else tuning.json")
+    add("--exchanges", nargs="+", choices=_STRATEGY_OF, help="default: all that the group can run")
+    add("--columns", type=count, default=4096, metavar="H", help="default: %(default)s")
+    add("--rows", nargs="+", type=count, default=_ROWS, metavar="M", help="default: 1, 2 ... 8192")
+    arguments.add_rounds(parser)
+
+
+def _favouring(exchange: str, topology: car.Topology) -> car.Topology:
+    """The same group with a table by which a strategy of two variants picks `exchange`."""
+    times = {name: dict.fromkeys((1, 2), 1 if name == exchange else 10) for name in _STRATEGY_OF}
+    table = car.Tuning.from_measurements(topology.card, topology.world, topology.link, times)
+    return dataclasses.replace(topology, tuning=table)
+
+
+def _exchanges(ranks: Ranks, connection: car.Connection, chosen: list[str] | None) -> list[str]:
+    usable = []
+    for exchange in dict.fromkeys(chosen or _STRATEGY_OF):
+        plan = choose(_favouring(exchange, connection.topology), Request(_STRATEGY_OF[exchange]))
+        if plan.exchange != exchange:
+            if chosen:
+                why = plan.reason if plan.fallback else "it needs two equal NUMA islands on PCIe"
+                raise ValueError(f"--exchanges has {exchange}, which this group cannot run: {why}")
+        elif chosen or exchange != "psum" or ranks.has_psum(connection):
+            usable.append(exchange)
+    return usable
+
+
+def _measure(ranks: Ranks, connection: car.Connection, options: argparse.Namespace) -> Timings:
+    exchanges = _exchanges(ranks, connection, options.exchanges)
+
+    def contender(work: Workload, exchange: str) -> Contender:
+        strategy, topology = _STRATEGY_OF[exchange], _favouring(exchange, connection.topology)
+        links, lossy = sweep.links(ranks, work, 32), strategy == "fp8_wire"
+        return Contender(work, fused(work, strategy), links, lossy=lossy, topology=topology)
+
+    works = [Workload("norm", ranks.world, m, options.columns) for m in sorted(set(options.rows))]
+    races = [timing.Race(ranks, {e: contender(work, e) for e in exchanges}) for work in works]
+    timings: Timings = collections.defaultdict(dict)
+    for number, outcome in enumerate(timing.measure(races, options.rounds), 1):
+        connection.check()
+        nbytes = outcome.race.work.nbytes
+        for exchange, failure in outcome.failures.items():
+            raise RuntimeError(f"no table was written: {exchange} at {nbytes} bytes: {failure}")
+        for exchange, measured in outcome.timings.items():
+            # A row too wide for the workspace is exchanged another way.
+            if (measured.exchange or "psum") != exchange:
+                raise RuntimeError(f"no table was written: {exchange} did not run as asked")
+            timings[exchange][nbytes] = measured.us
+        if jax.process_index() == 0:
+            print(f"[{number}/{len(races)}] {nbytes} bytes", file=sys.stderr, flush=True)
+    return timings
+
+
+def _slowest(ranks: Ranks, timings: Timings) -> Timings:
+    """A call is done when its slowest rank is. Every process gets the same figures."""
+    everyone = ranks.meeting().exchange(timings).values()
+    return {
+        exchange: {size: max(other[exchange][str(size)] for other in everyone) for size in ladder}
+        for exchange, ladder in timings.items()
+    }
+
+
+def _all_agree(ranks: Ranks, what: str, mine: object, problem: str | None = None) -> None:
+    answers = ranks.meeting().exchange([problem, mine])
+    for process, (theirs, _) in answers.items():
+        if theirs:
+            raise ValueError(f"in process {process}, {theirs}" if len(answers) > 1 else theirs)
+    (first, (_, expected)), *others = answers.items()
+    for process, (_, value) in others:
+        if value != expected:
+            raise ValueError(f"process {process} has other {what} than process {first}")
+
+
+def _check_options(ranks: Ranks, options: argparse.Namespace, path: pathlib.Path) -> None:
+    problem = None
+    try:
+        if len(set(options.rows)) < 2:
+            raise ValueError(f"--rows is {options.rows[0]}; a table needs at least two sizes")
+        arguments.output_file(str(path))
+        if path.exists() and path.stat().st_size:
+            car.Tuning.load(path)
+    except (ValueError, argparse.ArgumentTypeError) as error:
+        problem = str(error)
+    asked = [options.exchanges, options.columns, options.rows, options.rounds]
+    _all_agree(ranks, "options", asked, problem)
+
+
+def _save(ranks: Ranks, table: car.Tuning, path: pathlib.Path) -> None:
+    """Every process writes, since they may share no file system, and then all read back."""
+    problem = digest = None
+    try:
+        table.save(path)
+    except (ValueError, OSError) as error:
+        problem = f"{path} could not be written: {error}"
+    _all_agree(ranks, "timings", table.digest(), problem)
+    try:
+        digest = car.Tuning.load(path).digest()
+    except ValueError as error:
+        problem = str(error)
+    _all_agree(ranks, f"entries for other groups in {path}", digest, problem)
+
+
+def run(options: argparse.Namespace) -> int:
+    ranks = Ranks.choose(options.world)
+    if ranks.mesh is None:
+        raise ValueError(f"a table is for a group of 2 GPUs or more, and this would be {ranks}")
+    path = pathlib.Path(options.output or _config.tuning_path() or "tuning.json").expanduser()
+    _check_options(ranks, options, path)
+    # The table that is about to be written may not exist yet, or not cover this group.
+    os.environ.pop("JAX_CUSTOM_AR_TUNING", None)
+    with ranks.connect(multicast=True) as connection:
+        topology = connection.topology
+        if not connection.epochs():
+            raise RuntimeError(f"there is nothing to tune, as no kernel can run: {topology.reason}")
+        print(f"Tuning {ranks}: {topology.reason}.")
+        timings = _slowest(ranks, _measure(ranks, connection, options))
+    table = car.Tuning.from_measurements(topology.card, topology.world, topology.link, timings)
+    _save(ranks, table, path)
+    sizes = next(iter(timings.values()))
+    lines = [[size, *(f"{ladder[size]:.1f}" for ladder in timings.values())] for size in sizes]
+    print("\nus for a fused call", text.table(["bytes", *timings], lines, left=0), sep="\n")
+    print(f"\nWrote {path}. To use it, set JAX_CUSTOM_AR_TUNING={path.resolve()}")
+    return 0
