@@ -37,7 +37,7 @@ QUANTS = {
     "nvfp4": car.NVFP4(np.float32(0.003)),
     "nvfp4_swizzled": car.NVFP4(np.float32(0.003), "swizzled"),
 }
-# The kernels on the host are slow, so they get no case with more bytes over all its ranks.
+# The kernels on the host are slow, so they get no case that moves more bytes between its ranks.
 EMULATED_BYTES = 3 << 20
 
 
@@ -94,7 +94,10 @@ class Case:
     def param(self, *marks):
         """The case as a pytest parameter, which is deselected in ways that cannot run it."""
         needs = {"world": self.world, "collectives": self.via == "xla" or self.world > 16}
-        if self.world * math.prod(self.shape) * DTYPES[self.dtype].itemsize > EMULATED_BYTES:
+        # A short row costs about as much as one of 4 KiB.
+        row_bytes = max(math.prod(self.shape[-1:]) * DTYPES[self.dtype].itemsize, 4096)
+        moved = math.prod(self.shape[:-1]) * row_bytes * self.world * max(self.world // 2, 1)
+        if moved > EMULATED_BYTES:
             needs["kernels"] = ("plain", "cuda")
         return pytest.param(self, id=str(self), marks=[pytest.mark.needs(**needs), *marks])
 

@@ -121,6 +121,8 @@ def run_job(job, pytest_arguments, logs):
     with tempfile.NamedTemporaryFile(suffix=".jsonl") as outcomes:
         command = [*job.wrapper, sys.executable, "-m", "pytest", *job.arguments]
         command += ["-q", "--tb=short", "--durations=10", "-p", "no:cacheprovider"]
+        # What XLA prints as it aborts would die with pytest's capture of file descriptors.
+        command += ["--capture=sys"]
         command += ["--continue-on-collection-errors", f"--outcomes={outcomes.name}"]
         command += [f"--numprocesses={job.workers}"] * (job.workers > 1) + pytest_arguments
         try:
@@ -152,14 +154,15 @@ def run_job(job, pytest_arguments, logs):
 
 
 def _ending(output):
-    """A sanitizer's first findings, or else the last lines."""
+    """A sanitizer's first findings, the lines around a crash, or else the last lines."""
     lines = output.strip().splitlines()
     findings = [
         line for line in lines if line.startswith("========= ") and "Host Frame" not in line
     ]
     if len(findings) > 2:
         return "\n".join([*findings[:-1][:20], findings[-1]])
-    return "\n".join(lines[-20:])
+    crash = next((n for n, line in enumerate(lines) if "Fatal Python error" in line), None)
+    return "\n".join(lines[-20:] if crash is None else lines[max(crash - 14, 0) : crash + 10])
 
 
 def parse(arguments):
