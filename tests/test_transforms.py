@@ -87,7 +87,9 @@ def test_while_and_cond(ranks):
     run = group.compile(fn)
     with group.kernels_ran(7):
         for take in (False, True):
-            assert group.agreed(run([f32([1, 2, 3, 4])], [np.int32(2), take])) == (850 if take else 210)
+            assert group.agreed(run([f32([1, 2, 3, 4])], [np.int32(2), take])) == (
+                850 if take else 210
+            )
 
 
 @pytest.mark.parametrize(
