@@ -201,6 +201,8 @@ void Group::close() {
 
 void Group::abort() { std::atomic_ref(host_->abort).store(1); }
 
+void Group::resume() { std::atomic_ref(host_->abort).store(0); }
+
 bool Group::aborted() const { return load(host_->abort); }
 
 void Group::abort_after(double seconds) {

@@ -52,6 +52,7 @@ class Group {
   // Makes waiting kernels give up: now, or if the group is still open after `seconds`.
   void abort();
   void abort_after(double seconds);
+  void resume();  // later kernels wait again; a failure stays
 
   void address(Peers& peers, int rank, const NamedExchange& exchange) const;
   bool has_multicast() const { return multicast_; }

@@ -73,6 +73,7 @@ NB_MODULE(_ffi, m) {
       .def("close", &Group::close, may_block)
       .def("abort", &Group::abort)
       .def("abort_after", &Group::abort_after)
+      .def("resume", &Group::resume)
       .def("enter_run", &Group::enter_run)
       .def_prop_ro("handled_calls", [](const Group& group) { return group.handled_calls.load(); })
       .def_prop_ro("recorded_calls", [](const Group& group) { return group.recorded_calls.load(); })

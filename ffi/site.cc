@@ -6,8 +6,30 @@
 namespace car {
 namespace {
 
-// The last run that some device refused. Its other devices need not wait for that one.
-std::atomic<int64_t> refused_run = -1;
+// The last run that some device refused. Its other devices need not wait for that one, and they
+// repeat the reason because JAX shows the error of one device only.
+class Refusal {
+ public:
+  void note(int64_t run_id, const char* reason) {
+    std::lock_guard lock(mutex_);
+    reason_ = reason;
+    run_id_ = run_id;
+  }
+
+  bool covers(int64_t run_id) const { return run_id_ == run_id; }
+
+  void throw_if_covers(int64_t run_id) {
+    std::lock_guard lock(mutex_);
+    if (covers(run_id)) throw std::runtime_error(reason_);
+  }
+
+ private:
+  std::mutex mutex_;
+  std::atomic<int64_t> run_id_ = -1;
+  std::string reason_;
+};
+
+Refusal& refusal = *new Refusal;  // XLA's threads may outlive static objects
 
 }  // namespace
 
@@ -36,8 +58,8 @@ Site::Attachment Site::attachment(int ordinal, int64_t run_id) try {
   }
   group.require_healthy();
   return *found;
-} catch (...) {
-  refused_run = run_id;
+} catch (const std::exception& error) {
+  refusal.note(run_id, error.what());
   throw;
 }
 
@@ -83,10 +105,10 @@ void Site::execute(int ordinal, int64_t run_id, std::span<const Buffer> buffers,
   // A program's first run loads modules and allocates, and the driver can make that wait for any
   // running kernel of the process. So no rank spins until all are about to launch, and none goes on
   // until all have.
-  auto refused = [&] { return refused_run == run_id; };
+  auto refused = [&] { return refusal.covers(run_id); };
   group->name_call(launch.fingerprint(), attributes_.description);
   group->meet(rank, refused);
-  if (refused()) throw std::runtime_error("another device of the mesh could not run this program");
+  refusal.throw_if_covers(run_id);
   launch.run(stream);
   group->meet(rank, refused);
   attached.launched = true;

@@ -109,6 +109,7 @@ class Connection:
         if not self._workspaces:
             return
         errors: list[RuntimeError] = []
+        idle = threading.Event()
 
         def synchronize() -> None:
             try:
@@ -116,10 +117,8 @@ class Connection:
                     workspace.each_rank(lambda _: _native.module.synchronize())
             except RuntimeError as error:
                 errors.append(error)
-
-        def abort() -> None:
-            for workspace in self._workspaces:
-                workspace.native.abort()
+            finally:
+                idle.set()
 
         if patience is not None:
             # Python starts no threads at exit, so the module keeps this deadline.
@@ -127,12 +126,16 @@ class Connection:
                 workspace.native.abort_after(patience)
             synchronize()
         else:
-            waiter = threading.Thread(target=synchronize, daemon=True)
-            waiter.start()
+            threading.Thread(target=synchronize, daemon=True).start()
             try:
-                waiter.join()
+                idle.wait()
             except BaseException:
-                abort()
+                for workspace in self._workspaces:
+                    workspace.native.abort()
+                # A thread that leaves the module while Python exits would abort the process.
+                if idle.wait(_EXIT_SECONDS):
+                    for workspace in self._workspaces:
+                        workspace.native.resume()
                 raise
         if errors:
             raise errors[0]
@@ -151,9 +154,7 @@ class Connection:
             failure = "" if told else self._failure()
             del _open[self._identity]
             while self._workspaces:
-                workspace = self._workspaces.pop()
-                workspace.native.close()
-                workspace.release()
+                self._workspaces.pop().release()
             return failure
 
 
@@ -254,7 +255,7 @@ def connect_vmap(
     multicast: bool = False,
     topology: Topology | None = None,
 ) -> Connection:
-    """`connect` for the `world` ranks of a `vmap` axis on one device. Implicit on the default one."""
+    """`connect` for the `world` ranks of a `vmap` axis. It is implicit on the default device."""
     _positive("world", world or 0, numbers.Integral, 1, 1 << 16)
     devices, groups = [device or default_device()], Groups.of_vmap(int(world))
     return _connect(devices, groups, timeout, workspace_bytes, multiprocessors, multicast, topology)

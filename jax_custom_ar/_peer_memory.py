@@ -158,5 +158,11 @@ class Workspace:
 
     def release(self) -> None:
         """Unmaps everything. Memory that a peer has mapped lives until that peer lets go too."""
-        with self._on_first_gpu():
-            self._held.close()
+        self.native.close()
+        # Another thread's call, or a self-test that was cut short, may still be waiting in it.
+        self.native.abort()
+        try:
+            self.each_rank(lambda _: _native.module.synchronize())
+        finally:
+            with self._on_first_gpu():
+                self._held.close()

@@ -64,7 +64,13 @@ class Rendezvous:
                     f"process {process} did not join connect within {self._timeout:g} s; every "
                     "process of the mesh must connect, or run the same program, in the same order"
                 ) from error
-            values[process] = json.loads(text)
+            try:
+                values[process] = json.loads(text)
+            except ValueError:
+                raise CollectiveError(
+                    f"process {process} sent something other than JSON during connect; install "
+                    "the same version of jax_custom_ar for every process"
+                ) from None
         # A meeting that nobody attended does not count, so that a second try meets the late ones.
         _meetings[self._name] = self._meeting + 1
         self._step += 1

@@ -52,7 +52,8 @@ def why_no_kernels(device: jax.Device) -> str:
     if driver.version() // 1000 < built // 1000:
         return (
             f"the driver supports CUDA {driver.version() // 1000}, and the module was built with "
-            f"CUDA {built // 1000}; update the driver, or build with a CUDA 12 compiler (see docs/install.md)"
+            f"CUDA {built // 1000}; update the driver, or build with a CUDA 12 compiler "
+            "(see docs/install.md)"
         )
     gpu = driver.gpu(device)
     if gpu.architecture < OLDEST_ARCHITECTURE:
@@ -225,7 +226,7 @@ class Setup:
         self._hand_round(Workspace.allocate, Workspace.map_all)
 
     def _prove(self, *exchanges: str) -> None:
-        """Sums known values with the real kernels, which fails unless every pair's writes arrive."""
+        """Sums known values with the real kernels. It fails unless every pair's writes arrive."""
         self._step(lambda workspace: workspace.reset(_PROOF_SECONDS))
         for exchange in exchanges:
 
