@@ -111,14 +111,18 @@ def topology_for(world, routes):
     return car.Topology(world, "pcie", islands=islands, multicast=True, tuning=tuning)
 
 
-def compile_for(group, routes, fn, arguments, **jit_options):
-    """`fn` over the ranks, compiled for what `group.put` gave, and shown to take `routes`."""
+def lower_for(group, routes, fn, arguments, **jit_options):
+    """`fn` over the ranks, lowered for what `group.put` gave, and shown to take `routes`."""
     with car.declare_topology(topology_for(group.world, routes)):
         lowered = group.jit(fn, **jit_options).lower(*arguments)
     text = lowered.as_text()
     for route in routes:
         assert f'exchange = "{route.exchange}"' in text, f"the program does not take {route}"
-    return lowered.compile()
+    return lowered
+
+
+def compile_for(group, routes, fn, arguments, **jit_options):
+    return lower_for(group, routes, fn, arguments, **jit_options).compile()
 
 
 def holding(values=(1, 2, 3, 4), shape=(4, 4096), dtype=BF16):

@@ -3,6 +3,8 @@
 import functools
 import re
 import signal
+import threading
+import types
 
 import jax
 import numpy as np
@@ -10,6 +12,7 @@ import pytest
 from jax import lax
 
 import jax_custom_ar as car
+from jax_custom_ar import _connection
 from tests import launch, routes, scenarios
 from tests.cases import QUANTS
 from tests.oracle import F32, f32
@@ -179,6 +182,26 @@ def test_a_program_that_never_checks_is_told_once(ranks, way, told_by, recwarn):
     group = routes.connect(ranks)
     with group.kernels_ran():
         assert_all(group.fetch(program(*arguments)), 10)
+
+
+@pytest.mark.needs(kernels=routes.KERNELS, ranks="devices")
+def test_ctrl_c_with_no_waiting_kernel_leaves_the_connection_usable(ranks, monkeypatch):
+    group = routes.connect(ranks)
+
+    class Interrupted(threading.Event):
+        def wait(self, timeout=None):
+            if timeout is None:
+                raise KeyboardInterrupt
+            return super().wait(timeout)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        stand_in = types.SimpleNamespace(Event=Interrupted, Thread=threading.Thread)
+        patch.setattr(_connection, "threading", stand_in)
+        group.connection.check()
+    late = group.compile(lambda x: ONE_SHOT.total(routes.oversleep(group, x, 2, 0.2), 10))
+    for _ in range(2):  # In the first run the devices wait for one another on the host.
+        with group.kernels_ran():
+            assert_all(late([inputs(group)]), 10)
 
 
 @scenarios.ONCE

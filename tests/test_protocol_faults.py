@@ -5,6 +5,7 @@ Where a call takes milliseconds the long tests are shortened, and the emulator's
 """
 
 import itertools
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -31,7 +32,7 @@ def columns_for(group):
 
 
 def checked_call(route, shape, step, wrong):
-    """Call `step` sends r + step % 32. It waits for `wrong`, and adds its own wrong values to it."""
+    """Call `step` sends r + step % 32. It waits for the count `wrong`, and adds to it."""
     want = 6 + 4 * (step % 32)
     x = jnp.full(shape, lax.axis_index(AXIS) + step % 32 + wrong, BF16)
     return wrong + jnp.sum(route.total(x, want) != want, dtype=F32)
@@ -53,6 +54,7 @@ def compile_steps(group, mix, fn, **jit_options):
 
 
 @ON_KERNELS
+@pytest.mark.exhaustive
 @routes.EACH_ROUTE
 def test_no_value_is_taken_for_the_mark_of_missing_data(ranks, route):
     group = routes.connect(ranks)
@@ -145,6 +147,7 @@ def test_consumers_see_every_byte_of_large_changing_calls(ranks, way, mix):
 
 
 @ON_KERNELS
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("mix", [0, 1])
 def test_the_epoch_wraps(ranks, monkeypatch, mix):
     group = routes.connect(ranks)
@@ -169,7 +172,7 @@ def test_the_epoch_wraps(ranks, monkeypatch, mix):
         assert set(group.connection.epochs().values()) == {(2**bits + 5) % 2**48}
 
 
-@pytest.mark.needs(kernels="cuda")
+@ON_GPU
 @pytest.mark.parametrize("recorded", [False, True], ids=["launched", "recorded"])
 def test_independent_calls_in_one_program_take_turns(ranks, recorded):
     group = routes.connect(ranks)
@@ -183,7 +186,7 @@ def test_independent_calls_in_one_program_take_turns(ranks, recorded):
         arguments = group.put([holding(), holding((10, 20, 30, 40))])
         program = compile_for(group, mix, fn, arguments, compiler_options=options)
         for _ in range(3):
-            with group.kernels_ran(10):
+            with group.kernels_ran(2 * len(set(mix))):
                 pairs, by_xla = group.fetch(program(*arguments))
             assert_all([small for small, _ in pairs] + jax.tree.leaves(by_xla), 10)
             assert_all([large for _, large in pairs], 100)
@@ -258,7 +261,8 @@ def test_concurrent_scheduling_of_one_program_is_right_or_refused(ranks):
         results = [group.fetch(program(*arguments)) for _ in range(10)]
         group.connection.check()
     except (car.CollectiveError, *routes.CALL_FAILED) as error:
-        assert "at the same time as another" in str(error)
+        # Calls that overlap may also take each other's data, and time out first.
+        assert re.search("at the same time as another|within the timeout", str(error))
     else:
         assert_all([small for small, _ in results], 10)
         assert_all([large for _, large in results], 100)
@@ -268,7 +272,7 @@ def test_concurrent_scheduling_of_one_program_is_right_or_refused(ranks):
 @ON_KERNELS
 @pytest.mark.parametrize("mix", [0, 1])
 def test_a_few_blocks_loop_over_many_rows_even_beside_a_long_matmul(ranks, mix):
-    # Two multiprocessors hold four blocks of these rows.
+    # Two multiprocessors hold four blocks of 256 threads.
     group = routes.connect(ranks, multiprocessors=2)
     mix = routes.mixes(group)[mix]
     shape = (2048 if routes.is_fast(group) else 24, columns_for(group))

@@ -19,9 +19,10 @@ def main():
     way, ending = scenarios.begin(), sys.argv[3]
     signal.signal(signal.SIGINT, signal.default_int_handler)
     group = ways.Ranks(way, 2, workspace_bytes=2 << 20, timeout=600)
-    program = group.jit(lambda x: routes.ONE_SHOT.total(x, 3))
+    # Without the addition, XLA's CPU runtime would take it for cheap and run it in this thread.
+    program = group.jit(lambda x: routes.ONE_SHOT.total(x + x, 6))
     arguments = group.put([routes.holding((1, 2), (4, 256))])
-    routes.assert_all(group.fetch(program(*arguments)), 3)
+    routes.assert_all(group.fetch(program(*arguments)), 6)
     routes.put_out_of_step(group, 1, 0.05 if ending == "unchecked" else 600.0)
     native = routes.workspace(group).native
     handled = native.handled_calls
@@ -29,16 +30,12 @@ def main():
     if ending == "unchecked":
         assert np.isnan(group.fetch(program(*arguments)).astype(np.float32)).all()
         return
-    results = []
-    # On the CPU the calling thread may be the one that runs the kernel.
-    launcher = threading.Thread(target=lambda: results.append(program(*arguments)), daemon=True)
-    launcher.start()
-    launcher.join(1.0)
+    result = program(*arguments)
     while native.handled_calls == handled:
         time.sleep(0.01)
     if ending != "exit":
         threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
-        group.connection.check() if ending == "check" else jax.block_until_ready(results[0])
+        group.connection.check() if ending == "check" else jax.block_until_ready(result)
 
 
 if __name__ == "__main__":

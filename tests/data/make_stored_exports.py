@@ -1,0 +1,37 @@
+"""Writes the exports of today's attribute version: python -m tests.data.make_stored_exports
+
+Run it on the oldest supported JAX, once for each version. Earlier files stay, and must still run.
+"""
+
+from pathlib import Path
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jax_custom_ar as car
+from jax_custom_ar import _native
+from tests import ways
+from tests.scenarios.stored_programs import INPUTS, program
+
+
+def exported(ranks):
+    """The program of four `vmap` ranks, or of four devices."""
+    mesh = None if ranks == "vmap" else Mesh(np.array(jax.devices()[:4]), (ways.AXIS,))
+    sharding = mesh and NamedSharding(mesh, P(ways.AXIS))
+    x = jax.ShapeDtypeStruct(INPUTS[0].shape, INPUTS[0].dtype, sharding=sharding)
+    jitted = jax.jit(ways.over_ranks(program, mesh, 4))
+    export = jax.export.export(jitted, platforms=["cuda"], disabled_checks=car.EXPORT_CHECKS)
+    return export((x,), ())
+
+
+def path(ranks, version=_native.ATTRIBUTE_VERSION):
+    return Path(__file__).with_name(f"export_v{version}_{ranks}.bin")
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_num_cpu_devices", 4)
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    for ranks in ("vmap", "mesh"):
+        path(ranks).write_bytes(exported(ranks).serialize())
