@@ -65,7 +65,8 @@ class Sections:
             work = self._work(pattern, 1, rows, columns)
             copy = yardsticks.device_copy(work, self._links(work, 64))
             race = Race(Ranks(1), {"copy": copy, "ours": self._ours(work)})
-            yield f"{pattern} {work.rows}x{work.columns}", race
+            megabytes = yardsticks.moved_bytes(work) / 1e6
+            yield f"{pattern} {work.rows}x{work.columns} {megabytes:.0f}MB", race
 
     def xla(self) -> Rows:
         """rms_norm against XLA's code. The targets are at most 1, and 0.5 for NVFP4."""

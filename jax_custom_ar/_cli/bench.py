@@ -74,12 +74,13 @@ def _baselines(ranks: Ranks, connection: car.Connection, chosen: list[str] | Non
 
 def _record(outcome: timing.Outcome, connection: car.Connection, into: Report) -> None:
     ranks, work = outcome.race.ranks, outcome.race.work
-    case = (work.pattern, work.dtype, work.world, work.rows, work.columns)
-    group = (ranks.mode, connection.topology.link, ranks.share_a_gpu(connection))
+    case = {k: getattr(work, k) for k in ("pattern", "dtype", "world", "rows", "columns")}
+    case |= {"mode": ranks.mode, "link": connection.topology.link}
+    case["shared_gpu"] = ranks.share_a_gpu(connection)
     for name in outcome.race.contenders:
         if t := outcome.timings.get(name):
-            measured = (t.exchange, t.us, t.spread_us, t.clock, t.error)
-            into.results.append(Result(*case, *group, name, name in sweep.BASELINES, *measured))
+            fields = case | {k: v for k, v in vars(t).items() if k != "launches"}
+            into.results.append(Result(contender=name, baseline=name in sweep.BASELINES, **fields))
         else:
             into.failures.append(f"{name} on {_label(work)}: {outcome.failures[name]}")
 

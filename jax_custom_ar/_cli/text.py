@@ -18,5 +18,7 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]], left: int = 1
 
 def microseconds(us: float, spread_us: float, clock: str) -> str:
     """A time and its spread. A star marks the host's clock."""
+    if us <= 0:
+        return "lost in noise"
     digits = 2 if us < 100 else 0
     return f"{us:.{digits}f}±{spread_us:.{digits}f}{'*' if clock == 'host' else ''}"

@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_custom_ar import CollectiveError
 from jax_custom_ar._cli.chains import Chains, Contender, producer
 from jax_custom_ar._cli.ranks import Ranks
 from jax_custom_ar._cli.workloads import Workload
@@ -228,7 +229,11 @@ def _run(race: Race, prepared: dict[str, Chains | Exception], rounds: int) -> Ou
             watches[name] = _Stopwatch(chains, race.host_clock)
         except Exception as error:
             problem = _describe(error)
-        if problem := next(filter(None, meeting.exchange(problem).values()), None):
+        try:
+            problems = meeting.exchange(problem)
+        except CollectiveError as error:  # The others may be in a kernel, waiting for this process.
+            raise CollectiveError(f"{name}: {problem or error}") from error
+        if problem := next(filter(None, problems.values()), None):
             failures[name] = problem
             watches.pop(name, None)
     for turn in range(rounds):

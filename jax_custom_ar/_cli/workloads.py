@@ -218,7 +218,7 @@ def fused(work: Workload, strategy: str = "auto", xla_source: bool = False) -> S
         x = _xla_source(work, own) if xla_source else _source(work, own)
         if work.pattern == "sum":
             return {"sum": car.all_reduce(x, AXIS, strategy=strategy)}
-        options = dict(common, residual=own["residual"], eps=EPS, quant=work.quant)
+        options: Arrays = dict(common, residual=own["residual"], eps=EPS, quant=work.quant)
         options["keep_norm"] = work.keep_norm
         if work.world == 1:
             out = car.rms_norm(x, **options)
@@ -254,7 +254,7 @@ def _xla_norm(v: jax.Array, weight: jax.Array, dtype: Any) -> jax.Array:
 
 
 def _xla_quantize(work: Workload, y: jax.Array) -> Arrays:
-    """As a model would write it, with no barrier or fixed order to slow XLA down."""
+    """As a model would write it, with no fixed order of sums to slow XLA down."""
     if work.quant is None:
         return {"norm": y}
     fmt, gain = work.quant.format, 1 / getattr(work.quant, "scale", 1)
@@ -271,6 +271,7 @@ def _xla_quantize(work: Workload, y: jax.Array) -> Arrays:
         scales = ((scales.view(jnp.int32) + 0x7FFFFF) >> 23).astype(jnp.uint8).view(fmt.scale_dtype)
     elif fmt.kind == "nvfp4":
         scales = narrow(scales, fmt.scale_dtype)
+    scales = lax.optimization_barrier(scales)  # Or XLA drops their rounding, and stores both.
     divisor = scales.astype(_F32)[..., None]
     codes = narrow(blocks * jnp.where(divisor > 0, 1 / divisor, 0), fmt.code_dtype)
     return {"quant": codes.reshape(y.shape), "scales": scales}

@@ -1,0 +1,1 @@
+"""Benchmarks of this checkout. Run each with `python -m benchmarks.<name>`."""
