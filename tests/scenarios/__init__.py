@@ -3,14 +3,12 @@
 Each is `python -m tests.scenarios.NAME KERNELS RANKS [ARGUMENT ...]`, and makes its own assertions.
 """
 
-import dataclasses
 import os
 import sys
 
 import jax
 import pytest
 
-from jax_custom_ar import _driver
 from tests import launch, ways
 
 # A scenario that brings its own ranks runs from this way alone, which is never under MPS.
@@ -53,9 +51,6 @@ def begin(kernels=None, ranks=None):
         from tests import emulator
 
         emulator.install()
-        # XLA's CPU runtime tells a handler the device's id in the whole job.
-        driver, describe = _driver.get(), _driver.get().gpu
-        driver.gpu = lambda device: dataclasses.replace(describe(device), ordinal=device.id)
     return way
 
 
