@@ -37,3 +37,7 @@ target_link_libraries(_ffi PRIVATE kernels)
 # Our copy of the CUDA runtime must not answer for anyone else's.
 target_link_options(_ffi PRIVATE "LINKER:--exclude-libs,ALL")
 install(TARGETS _ffi LIBRARY DESTINATION jax_custom_ar)
+
+if(FLASHINFER_DATA)
+  add_subdirectory(benchmarks/peer)
+endif()

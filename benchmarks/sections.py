@@ -34,7 +34,9 @@ class Sections:
         return Contender(work, fused(work, strategy), self._links(work, 64), **more)
 
     def _xla(self, work: Workload, strategy: str | None = None) -> Contender:
-        return Contender(work, unfused(work, strategy), self._links(work, 20))
+        return Contender(
+            work, unfused(work, strategy), self._links(work, 64 if work.rows <= 16 else 20)
+        )
 
     def _row(
         self, contenders: dict[str, Contender], note: str = "", host_clock: bool = False
@@ -99,7 +101,7 @@ class Sections:
         """XLA's sum of 8 experts and then our call, against one call. The target is 1.3."""
         for source, rows in itertools.product(("expert_sum", "expert_gather"), (1, 8, 32, 128)):
             work = self._work("norm", 2, rows, 7168, source=source)
-            apart = Contender(work, fused(work, xla_source=True), self._links(work, 20))
+            apart = Contender(work, fused(work, xla_source=True), self._links(work, 40))
             yield self._row({"xla_first": apart, "ours": self._ours(work)}, source)
 
     def family(self) -> Rows:

@@ -54,6 +54,7 @@ Control* Group::control(int rank) const {
 void Group::reset(int rank, uint64_t epoch, double timeout) {
   auto fresh = std::make_unique<Control>();
   fresh->counter = epoch << kEpochShift;
+  fresh->expected_epoch = epoch;
   fresh->host = host_;
   for (auto& headers : fresh->headers) std::ranges::fill(headers, (epoch - 1) << 32);
   for (auto& flags : fresh->flags) std::ranges::fill(flags, epoch << kFlagEpochShift);
@@ -126,7 +127,13 @@ std::string Group::failure(int rank) const {
   // A peer may have left word of a failure that no kernel of ours has read yet.
   Failure failure;
   runtime::copy(&failure.bits, &control(rank)->failure, sizeof(failure.bits));
-  return failure.bits ? describe(failure, 0) : "";
+  if (failure.bits) return describe(failure, 0);
+  // The next call would notice that two ran at once, but there may be no next call.
+  const uint64_t calls = epoch(rank);
+  uint32_t expected;
+  runtime::copy(&expected, &control(rank)->expected_epoch, sizeof(expected));
+  if (int32_t(uint32_t(calls) - expected) <= 0) return "";
+  return describe(Failure::of(FailureKind::kOverlapped, rank, rank, calls - 1), 0);
 }
 
 std::string Group::host_failure() const {

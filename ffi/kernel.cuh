@@ -14,14 +14,20 @@ void fused_kernel(const CAR_CONSTANT Params p) {
   Team<C> team(p);
   Exchange<C> exchange(p, team);
   ptx::wait_for_earlier_kernels();
-  ptx::let_next_kernel_start();
+  // XLA's own kernels take this offer too, and their waiting blocks can fill a GPU that ranks
+  // share.
+  if (p.dependent_launch) ptx::let_next_kernel_start();
 
   auto visit = [&](int slot) {
+    team.start_visit();
     const bool finishes = exchange.finishes(slot);
     Epilogue<C> epilogue(p, team, exchange.row(slot), exchange.residual_row(slot));
     if (finishes) epilogue.prefetch();
     exchange.before(slot);
-    if (finishes) epilogue.run([&](const Part<C>& part) { return exchange.sum(slot, part); });
+    if (finishes) {
+      epilogue.run([&](const Part<C>& part) { return exchange.sum(slot, part); },
+                   [&] { exchange.release(slot); });
+    }
     if (exchange.pads(slot)) epilogue.zero_residual();
     exchange.after(slot);
   };
@@ -33,8 +39,8 @@ void fused_kernel(const CAR_CONSTANT Params p) {
     CAR_NO_UNROLL
     for (int slot = team.index() - exchange.lead(); slot < end; slot += team.count()) visit(slot);
   }
-  if (p.swizzled && p.first_row == 0) zero_scale_padding(p);
   exchange.end();
+  if (C::kHasBlockScales && p.swizzled && p.first_row == 0) zero_scale_padding(p);
 }
 
 template <class T>
@@ -42,44 +48,34 @@ constexpr Dtype kDtypeOf = std::is_same_v<T, float>    ? Dtype::kFloat32
                            : std::is_same_v<T, __half> ? Dtype::kFloat16
                                                        : Dtype::kBfloat16;
 
-template <template <class> class Exchange, class C, int kThreads, int kResident>
-Kernel instance() {
-  return {
-      .function = fused_kernel<Exchange, C, kThreads, kResident>,
-      .key = {Exchange<C>::kKind, kDtypeOf<typename C::T>, C::K, C::kLean, C::kGeneral, C::kOneRow,
-              C::kWorld},
-      .max_threads = kThreads,
-      .resident_threads = kResident,
-  };
-}
+// Adds one kernel for each of the dtypes Ts. A later one is preferred where several fit a call.
+template <template <class> class Exchange, int K, unsigned kFeatures, Rows kRows, int kWorld = 0,
+          int kThreads = (K == 4 ? 256 : 512), int kResident = 512>
+struct Instances {
+  template <class... Ts>
+  static void add(KernelTable& table) {
+    (table.push_back({
+         .function =
+             fused_kernel<Exchange, Config<Ts, K, kFeatures, kRows, kWorld>, kThreads, kResident>,
+         .key = {Exchange<Config<Ts, K, kFeatures, kRows, kWorld>>::kKind, kDtypeOf<Ts>, K,
+                 kFeatures, kRows, kWorld},
+         .max_threads = kThreads,
+         .resident_threads = kResident,
+     }),
+     ...);
+  }
+};
 
-// Both 16-bit dtypes, for calls with the usual options.
-template <template <class> class Exchange, int K, int kThreads, int kResident, bool kOneRow,
-          int kWorld = 0>
-void add_lean(KernelTable& table) {
-  auto add = [&]<class T>(T) {
-    using C = Config<T, K, true, false, kOneRow, kWorld>;
-    table.push_back(instance<Exchange, C, kThreads, kResident>());
-  };
-  add(__nv_bfloat16{});
-  add(__half{});
-}
+using Bf16 = __nv_bfloat16;
+using F16 = __half;
 
-// Every dtype and option, with the row in registers or, with kGeneral, of any width.
-template <template <class> class Exchange, bool kGeneral, int K, int kFloatK = K>
-void add_full(KernelTable& table) {
-  constexpr int kThreads = K == 1 ? 512 : 1024 / K, kFloatThreads = kFloatK == 4 ? 256 : kThreads;
-  table.push_back(instance<Exchange, Config<__nv_bfloat16, K, false, kGeneral>, kThreads, 512>());
-  table.push_back(instance<Exchange, Config<__half, K, false, kGeneral>, kThreads, 512>());
-  table.push_back(
-      instance<Exchange, Config<float, kFloatK, false, kGeneral>, kFloatThreads, 512>());
-}
-
-// What every exchange has.
+// What every exchange has: kernels for any dtype, option, width and alignment.
 template <template <class> class Exchange, int kFloatK = 2>
 void add_any_call(KernelTable& table) {
-  add_full<Exchange, false, 2, kFloatK>(table);
-  add_full<Exchange, true, 2, kFloatK>(table);
+  Instances<Exchange, 2, kFull, Rows::kMany>::template add<Bf16, F16>(table);
+  Instances<Exchange, 2, kFull, Rows::kGeneral>::template add<Bf16, F16>(table);
+  Instances<Exchange, kFloatK, kFull, Rows::kMany>::template add<float>(table);
+  Instances<Exchange, kFloatK, kFull, Rows::kGeneral>::template add<float>(table);
 }
 
 }  // namespace car

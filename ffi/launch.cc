@@ -13,6 +13,7 @@ namespace {
 
 constexpr int kWarpThreads = kWarp;
 constexpr int kGeneralVectors = kWarp * kWarp;  // that a general kernel's block covers at a time
+constexpr int kMostVectors = 4;
 constexpr int kLocalPieceRows = 1 << 27;
 
 int values_per_word(const Call& call) { return kWordBytes / element_bytes(call.dtype); }
@@ -34,12 +35,36 @@ int usual_vectors(const Call& call) {
   return is_fp8(call.exchange) ? kPacketValues / kWarpThreads / values_per_word(call) : 2;
 }
 
-bool is_lean(const Call& call) {
-  const Params& p = call.params;
-  return call.dtype != Dtype::kFloat32 && p.source == SourceKind::kPlain && !p.bias.data &&
-         !p.pre_weight.data && !p.float_residual && !p.float_weight &&
-         p.quant != Quant::kDynamicFp8 && !p.peers.multicast;
-}
+// The kernels that can run a call, and the most specialised of each shape, which the table lists
+// last.
+class Candidates {
+ public:
+  explicit Candidates(const Call& call) {
+    const Params& p = call.params;
+    const bool rare = call.dtype == Dtype::kFloat32 || p.bias.data || p.pre_weight.data ||
+                      p.float_residual || p.float_weight || p.quant == Quant::kDynamicFp8 ||
+                      p.peers.multicast;
+    const bool blocks = p.quant == Quant::kNvFp4 || p.quant == Quant::kMxFp8;
+    const unsigned needed = (rare ? kRare : kSlim) | (blocks ? kBlockScales : kSlim) |
+                            (p.source != SourceKind::kPlain ? kExperts : kSlim);
+    for (const Kernel& kernel : kernel_table()) {
+      const KernelKey& key = kernel.key;
+      if (key.exchange != call.exchange || key.dtype != call.dtype || needed & ~key.features ||
+          (key.features != kFull && (key.features ^ needed) & kExperts) ||
+          (key.world && uint32_t(key.world) != p.peers.world)) {
+        continue;
+      }
+      // A kernel for many rows also takes one a team.
+      best_[key.vectors][int(key.rows)] = &kernel;
+      if (key.rows == Rows::kMany) best_[key.vectors][int(Rows::kOne)] = &kernel;
+    }
+  }
+
+  const Kernel* best(int vectors, Rows rows) const { return best_[vectors][int(rows)]; }
+
+ private:
+  const Kernel* best_[kMostVectors + 1][3] = {};
+};
 
 bool is_aligned(const Params& p, int values_per_word) {
   uint64_t bits = 0;
@@ -88,71 +113,81 @@ struct Fit {
   int64_t teams = 0;  // that may run at once; 0 if this does not fit
 };
 
-Fit fit(const Call& call, const Params& p, const Limits& limits, Shape shape, bool one_row) {
-  const bool general = shape.vectors == 0, local = call.exchange == ExchangeKind::kNone;
-  const int vectors = general ? usual_vectors(call) : shape.vectors;
-  Fit found{.cluster = shape.cluster};
-  for (const Kernel& kernel : kernel_table()) {
-    const KernelKey& key = kernel.key;
-    if (key.exchange != call.exchange || key.dtype != call.dtype || key.vectors != vectors ||
-        key.general != general || (key.lean && !is_lean(call)) || (key.one_row && !one_row) ||
-        (key.world && uint32_t(key.world) != p.peers.world)) {
-      continue;
-    }
-    found.kernel = &kernel;  // the table lists the more specialised kernels later
-  }
-  if (!found.kernel) return found;
-  const int row_threads = ceil_div(p.columns, values_per_word(call) * vectors);
-  found.threads = general ? kGeneralVectors / vectors
-                          : round_up(ceil_div(row_threads, shape.cluster), kWarpThreads);
-  const bool may_cluster = limits.clusters && !is_sharded(call.exchange);
-  if (found.threads > found.kernel->max_threads || (shape.cluster > 1 && !may_cluster))
-    return found;
-  if (local) {
-    found.teams = kLocalPieceRows;
-  } else {
-    const int each = general ? 1 : std::min(8, found.kernel->resident_threads / found.threads);
-    const int blocks = std::min(kMaxBlocks, limits.multiprocessors * each);
-    // A cluster needs neighbouring multiprocessors, which leaves some unused.
-    found.teams = shape.cluster > 1 ? blocks * 3 / 4 / shape.cluster : blocks;
-  }
-  if (general && p.norm && p.columns > kSharedRowColumns) {
-    found.teams = std::min<int64_t>(found.teams, call.scratch_rows);
-  }
-  return found;
-}
+class Chooser {
+ public:
+  Chooser(const Call& call, const Params& p, const Limits& limits)
+      : call_(call), p_(p), limits_(limits), candidates_(call) {}
 
-// A one-row kernel is taken where every row can have a team of its own.
-Fit fit(const Call& call, const Params& p, const Limits& limits, Shape shape) {
-  const Fit straight = fit(call, p, limits, shape, true);
-  const bool local = call.exchange == ExchangeKind::kNone;
-  if (local || (straight.kernel && straight.teams >= p.total_rows)) return straight;
-  return fit(call, p, limits, shape, false);
-}
+  // A one-row kernel is taken where every row can have a team of its own.
+  Fit fit(Shape shape) const {
+    const Fit straight = fit(shape, Rows::kOne);
+    return local() || straight.teams >= p_.total_rows ? straight : fit(shape, Rows::kMany);
+  }
 
-Fit choose(const Call& call, const Params& p, const Limits& limits) {
-  if (!is_aligned(p, values_per_word(call)) || p.scale_scope == ScaleScope::kAny) {
-    return fit(call, p, limits, {0, 1});
-  }
-  const int64_t rows = p.total_rows;
-  const int warps = ceil_div(p.columns, values_per_word(call) * kWarpThreads);
+  Fit best() const {
+    const Fit general = fit({usual_vectors(call_), 1}, Rows::kGeneral);
+    if (!is_aligned(p_, values_per_word(call_)) || p_.scale_scope == ScaleScope::kAny)
+      return general;
+    const int64_t rows = p_.total_rows;
+    const int warps = ceil_div(p_.columns, values_per_word(call_) * kWarpThreads);
 
-  // Few rows are a race against latency: one vector a thread, on as many multiprocessors as help.
-  const bool local = call.exchange == ExchangeKind::kNone;
-  if (!local || rows <= limits.multiprocessors) {
-    int cluster = local || !limits.clusters ? 1 : kMaxCluster;
-    while (cluster > 1 && (warps < 4 * cluster || rows * cluster > limits.multiprocessors)) {
-      cluster /= 2;
+    // Few rows are a race against latency: one vector a thread, and four warps a multiprocessor.
+    int spread = limits_.clusters ? kMaxCluster : 1;
+    while (spread > 1 && (warps < 4 * spread - 3 || rows * spread > limits_.multiprocessors)) {
+      spread /= 2;
     }
-    for (; cluster <= kMaxCluster; cluster *= 2) {
-      if (Fit f = fit(call, p, limits, {1, cluster}); f.teams >= rows) return f;
+    if (!local() || (rows <= limits_.multiprocessors && warps <= 8 * spread)) {
+      if (Fit f = smallest_cluster(1, spread, rows); f.teams) return f;
     }
+    // Many rows are a stream, in which more vectors a thread mean fewer instructions a byte.
+    if (local() && rows >= 8 * limits_.multiprocessors) {
+      if (Fit f = smallest_cluster(kMostVectors, 1, 1); f.teams) return f;
+    }
+    if (spread > 1) {
+      if (Fit f = smallest_cluster(usual_vectors(call_), spread, rows); f.teams) return f;
+    }
+    const Fit usual = smallest_cluster(usual_vectors(call_), 1, 1);
+    return usual.teams ? usual : general;
   }
-  for (int cluster = 1; cluster <= kMaxCluster; cluster *= 2) {
-    if (Fit f = fit(call, p, limits, {usual_vectors(call), cluster}); f.teams) return f;
+
+ private:
+  bool local() const { return call_.exchange == ExchangeKind::kNone; }
+
+  Fit smallest_cluster(int vectors, int least_cluster, int64_t least_teams) const {
+    for (int cluster = least_cluster; cluster <= kMaxCluster; cluster *= 2) {
+      if (Fit f = fit({vectors, cluster}); f.teams >= least_teams) return f;
+    }
+    return {};
   }
-  return fit(call, p, limits, {0, 1});
-}
+
+  Fit fit(Shape shape, Rows rows) const {
+    const bool general = rows == Rows::kGeneral;
+    Fit f{.kernel = candidates_.best(shape.vectors, rows), .cluster = shape.cluster};
+    if (!f.kernel) return f;
+    const int row_threads = ceil_div(p_.columns, values_per_word(call_) * shape.vectors);
+    f.threads = general ? kGeneralVectors / shape.vectors
+                        : round_up(ceil_div(row_threads, shape.cluster), kWarpThreads);
+    const bool may_cluster = limits_.clusters && !is_sharded(call_.exchange);
+    if (f.threads > f.kernel->max_threads || (shape.cluster > 1 && !may_cluster)) return f;
+    if (local()) {
+      f.teams = kLocalPieceRows;
+    } else {
+      const int each = general ? 1 : std::min(8, f.kernel->resident_threads / f.threads);
+      const int blocks = std::min(kMaxBlocks, limits_.multiprocessors * each);
+      // A cluster needs neighbouring multiprocessors, which leaves some unused.
+      f.teams = shape.cluster > 1 ? blocks * 3 / 4 / shape.cluster : blocks;
+    }
+    if (general && p_.norm && p_.columns > kSharedRowColumns) {
+      f.teams = std::min<int64_t>(f.teams, call_.scratch_rows);
+    }
+    return f;
+  }
+
+  const Call& call_;
+  const Params& p_;
+  const Limits& limits_;
+  const Candidates candidates_;
+};
 
 }  // namespace
 
@@ -172,11 +207,12 @@ Launch::Launch(const Call& call, const Limits& limits, std::optional<Shape> shap
     : params_(call.params) {
   Params& p = params_;
   set_rows(p, call, limits);
-  const Fit chosen = shape ? fit(call, p, limits, *shape) : choose(call, p, limits);
+  const Chooser chooser(call, p, limits);
+  const Fit chosen = shape ? chooser.fit(*shape) : chooser.best();
   if (!chosen.teams) throw std::invalid_argument("no kernel fits this call");
   kernel_ = chosen.kernel;
+  p.dependent_launch = limits.dependent_launch;
   p.cluster_shift = std::countr_zero(unsigned(chosen.cluster));
-  p.peers.lag = shape.value_or(Shape{}).lag;
   slots_per_row_ = is_sharded(call.exchange) ? p.peers.world : 1;
   slots_ = round_up(int64_t(p.total_rows), slots_per_row_);
   const int vectors = ceil_div(p.columns, values_per_word(call));
@@ -187,7 +223,8 @@ Launch::Launch(const Call& call, const Limits& limits, std::optional<Shape> shap
     // Then each team's rows take their owners in turn, and every team has as much to add.
     while (std::gcd(teams, int(p.peers.world)) != 1) --teams;
   }
-  const bool stashes = kernel_->key.general && p.norm && p.columns <= kSharedRowColumns;
+  const bool stashes =
+      kernel_->key.rows == Rows::kGeneral && p.norm && p.columns <= kSharedRowColumns;
   grid_ = {
       .blocks = teams * chosen.cluster,
       .ranks = call.ranks,
@@ -240,7 +277,7 @@ void Launch::take_fingerprint(const Call& call) {
     ((hash = (std::rotl(hash, 29) ^ uint64_t(values)) * 0x9E3779B97F4A7C15), ...);
   };
   mix(call.exchange, call.dtype, call.elements, p.columns, p.peers.world, p.peers.multicast);
-  mix(kernel_->key.vectors, grid_.blocks, grid_.threads, grid_.cluster, piece_slots_, p.peers.lag);
+  mix(kernel_->key.vectors, grid_.blocks, grid_.threads, grid_.cluster, piece_slots_);
   params_.peers.fingerprint = hash >> 32;
 }
 

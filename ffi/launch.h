@@ -32,9 +32,8 @@ struct Limits {
 
 // How threads cover a row. Benchmarks pass their own to sweep it.
 struct Shape {
-  int vectors;  // for each thread; 0 for the general kernel
+  int vectors;  // for each thread: 1, 2 or 4
   int cluster;
-  int lag = 2;
 };
 
 class Launch {

@@ -69,7 +69,6 @@ struct Peers {
   uint32_t area_bytes;    // between the stages of a two-shot exchange in a buffer
   uint32_t record_bytes;  // between finished rows, with a sharded residual
   uint32_t staging_bytes;
-  int lag;  // how many rows of a block each stage runs ahead of the next
   bool multicast;
   char* multicast_view;            // null makes unicast stand in for the switch
   uint32_t island_size;            // `world`, or half of it
@@ -94,7 +93,7 @@ struct Params {
   int last_columns;  // the last row of a flat array may be short
   int cluster_shift;
   float inverse_columns, eps, weight_offset;
-  bool norm, round_before_weight, swizzled;
+  bool norm, round_before_weight, swizzled, dependent_launch;
   Quant quant;
   Peers peers;
   Tensor scale, out_quant, out_scales;

@@ -55,8 +55,9 @@ struct HostPage {
 struct Control {
   alignas(128) uint64_t counter;
   uint64_t failure;  // sticky; beside the counter, so that one load reads both
-  alignas(128) uint32_t claim;
-  uint32_t host_told;
+  // One more than the last call's epoch. Two calls that ran at once leave it behind the counter.
+  uint32_t expected_epoch;
+  alignas(128) uint32_t host_told;
   uint64_t timeout_ns;
   HostPage* host;
   alignas(128) uint64_t headers[2][kMaxWorld];  // [parity][sender]: the epoch and a fingerprint

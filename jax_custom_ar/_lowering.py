@@ -115,7 +115,11 @@ def _place(ctx: _Context, spec: Spec) -> tuple[Groups, _planning.Place]:
 
 
 def _lower_cuda(ctx: _Context, *args: Any, spec: Spec) -> Any:
-    if spec.plain_jax or _is_empty(ctx, spec):
+    # Outside `shard_map`, XLA would gather a sharded array to give it to a custom call.
+    partitioned = (
+        not spec.collective and getattr(ctx.module_context.axis_context, "num_devices", 1) > 1
+    )
+    if spec.plain_jax or partitioned or _is_empty(ctx, spec):
         return _lower_plain(ctx, *args, spec=spec)
     if not all(isinstance(size, int) for aval in ctx.avals_in for size in aval.shape):
         raise ValueError("x has a symbolic shape; the kernels are planned for concrete sizes")

@@ -27,13 +27,6 @@ CAR_DEVICE float finite_amax(uint32_t bits) {
   return bits_as<float>(bits == kInfinityBits ? bits - 1 : bits);
 }
 
-template <int N>
-CAR_DEVICE Array<float, N> scaled(Array<float, N> v, float factor) {
-  CAR_UNROLL
-  for (int i = 0; i < N; ++i) v[i] = ptx::multiply(v[i], factor);
-  return v;
-}
-
 CAR_DEVICE uint32_t fp8_pair(float even, float odd) {
   return __nv_cvt_float2_to_fp8x2(float2{even, odd}, __NV_SATFINITE, __NV_E4M3);
 }

@@ -77,13 +77,14 @@ class Epilogue {
       residual_.load_rest(p_.residual, p_.float_residual, kept);
       load_weight(part);
     }
-    scale_ = ptx::load_part_if(p_.scale.data, own(p_.scale), 0);
+    scale_ = ptx::load_part_if(p_.scale.data, own(p_.scale), bits_as<uint32_t>(1.0f));
   }
 
-  // `sum_of(part)` gives the sum over ranks, rounded to T.
-  template <class SumOf>
-  CAR_DEVICE void run(SumOf sum_of) {
-    const bool sandwich = !C::kLean && p_.pre_weight.data;
+  // `sum_of(part)` gives the sum over ranks, rounded to T. `meanwhile()` runs once all parts have
+  // been asked for, at a moment when the team would otherwise be idle.
+  template <class SumOf, class Meanwhile>
+  CAR_DEVICE void run(SumOf sum_of, Meanwhile meanwhile) {
+    const bool sandwich = C::kHasRare && p_.pre_weight.data;
     Squares squares;
     team_.each_part(row_, [&](const Part<C>& part) {
       const typename C::Words sum = sum_of(part);
@@ -95,10 +96,10 @@ class Epilogue {
       Floats s = with_bias(part, sum);
       keep(part, sandwich ? s : with_residual(part, s), squares);
     });
-    if (!p_.norm) return;
+    if (!p_.norm) return meanwhile();
 
     if (sandwich) {
-      const float factor = inverse_rms(squares);
+      const float factor = inverse_rms(squares, [] {});
       squares = {};
       team_.each_part(row_, [&](const Part<C>& part) {
         Operand<C> weight;
@@ -112,7 +113,12 @@ class Epilogue {
       });
     }
     if constexpr (!kLoadsAllEarly && !C::kGeneral) load_weight(team_.first_part(row_));
-    finish(inverse_rms(squares));
+    float gain = 0.0f;
+    const float factor = inverse_rms(squares, [&] {
+      meanwhile();
+      if (p_.quant != Quant::kNone) gain = ptx::reciprocal(bits_as<float>(scale_));
+    });
+    finish(factor, gain);
   }
 
   // The residual of a row that only pads this rank's share.
@@ -132,7 +138,7 @@ class Epilogue {
     Floats s;
     CAR_UNROLL
     for (int k = 0; k < C::K; ++k) s[k] = unpack<T>(sum[k]);
-    if (!C::kLean && p_.bias.data) {
+    if (C::kHasRare && p_.bias.data) {
       Operand<C> bias;
       bias.load(p_.bias, p_.float_bias, part.in_row(0));
       CAR_UNROLL
@@ -152,7 +158,7 @@ class Epilogue {
       for (int i = 0; i < C::N; i += 4) {
         Word four = pack<float>({{z[i], z[i + 1], z[i + 2], z[i + 3]}});
         char* to = kept.template at<32>(p_.out_residual, k) + i * 4;
-        store_masked<C::kGeneral>(to, four, (part.left(k) - i) * 4);
+        store_masked<C>(to, four, (part.left(k) - i) * 4);
       }
       return z;
     }
@@ -184,8 +190,10 @@ class Epilogue {
     }
   }
 
-  CAR_DEVICE float inverse_rms(const Squares& squares) {
-    return ptx::inverse_root(ptx::multiply_add(team_.reduce(squares), p_.inverse_columns, p_.eps));
+  template <class Meanwhile>
+  CAR_DEVICE float inverse_rms(const Squares& squares, Meanwhile meanwhile) {
+    const float total = team_.reduce(squares, meanwhile);
+    return ptx::inverse_root(ptx::multiply_add(total, p_.inverse_columns, p_.eps));
   }
 
   CAR_DEVICE Word normalized(Values<T> v, float factor, bool weighted, const Values<T>& g) const {
@@ -198,8 +206,8 @@ class Epilogue {
     return pack<T>(v);
   }
 
-  CAR_DEVICE void finish(float factor) {
-    const bool spans_warps = !C::kLean && p_.scale_scope != ScaleScope::kLanes;
+  CAR_DEVICE void finish(float factor, float gain) {
+    const bool spans_warps = C::kHasRare && p_.scale_scope != ScaleScope::kLanes;
     Segments<C, Largest> magnitudes;
     team_.each_part(row_, [&](const Part<C>& part) {
       if constexpr (C::kGeneral) load_weight(part);
@@ -215,14 +223,14 @@ class Epilogue {
         CAR_UNROLL
         for (int k = 0; k < C::K; ++k) magnitudes.include(k, largest_magnitude(y[k]));
       } else if (p_.quant != Quant::kNone) {
-        quantize_in_warp(p_, part, y, bits_as<float>(scale_));
+        quantize_in_warp(p_, part, y, gain);
       }
     });
     if (!spans_warps) return;
     if (C::kGeneral && p_.scale_scope == ScaleScope::kAny) {
       return quantize_any_blocks(p_, row_, stash_.row());
     }
-    const uint32_t amax = bits_as<uint32_t>(team_.reduce(magnitudes));
+    const uint32_t amax = bits_as<uint32_t>(team_.reduce(magnitudes, [] {}));
     team_.each_part(row_, [&](const Part<C>& part) {
       const Floats y = stash_.get(part);
       CAR_UNROLL

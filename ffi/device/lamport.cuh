@@ -23,8 +23,7 @@ CAR_DEVICE bool is_missing(Word w) {
   return Largest::of(Largest::of(w[0], w[1]), Largest::of(w[2], w[3])) == kEmpty;
 }
 
-// Offsets count bytes from the start of this call's buffer. A rank's own rows go through its buffer
-// like any other's: that is never the slowest path, and it spares every loop a special case.
+// Offsets count bytes from the start of this call's buffer.
 template <class C>
 class Lamport {
   using Words = typename C::Words;
@@ -48,13 +47,15 @@ class Lamport {
 
   CAR_DEVICE char* inbox(uint32_t offset) const { return at(link_.rank(), offset); }
 
-  // `w` must be sealed.
+  // `w` must be sealed. In a stream it is held in the cache until it is cleared.
   CAR_DEVICE void send_if(bool wanted, char* to, Word w) const {
-    ptx::store_relaxed_if(wanted & !link_.failed(), to, w);
+    ptx::store_relaxed_if<C::kStreams ? Evict::kLast : Evict::kNormally>(wanted & !link_.failed(),
+                                                                         to, w);
   }
 
   CAR_DEVICE static void clear_if(bool wanted, char* at) {
-    ptx::store_relaxed_if(wanted, at, filled(kEmpty));
+    ptx::store_relaxed_if<C::kStreams ? Evict::kFirst : Evict::kNormally>(wanted, at,
+                                                                          filled(kEmpty));
   }
 
   // Calls `send(to, store)` with the address of `offset` on every rank, or on the switch. A
@@ -67,11 +68,13 @@ class Lamport {
       });
       return;
     }
+    char* first = ptx::pinned(at(0, offset));
     // Each rank starts at its neighbour, so that they do not all write to one peer at once.
     each_rank(to_self || link_.multicast(), [&](uint32_t i) {
       const uint32_t next = link_.rank() + 1 + i;
       const uint32_t peer = C::kWorld ? next % link_.world() : wrapped(next);
-      send(at(peer, offset), [&](bool wanted, char* to, Word w) { send_if(wanted, to, w); });
+      send(first + link_.distance(peer),
+           [&](bool wanted, char* to, Word w) { send_if(wanted, to, w); });
     });
   }
 
@@ -84,19 +87,21 @@ class Lamport {
     }
   }
 
-  CAR_DEVICE void broadcast(uint32_t offset, const Part<C>& part, Words words) const {
+  CAR_DEVICE void broadcast(uint32_t offset, const Part<C>& part, Words words, bool to_self) const {
     CAR_UNROLL
     for (int k = 0; k < C::K; ++k) words[k] = sealed(words[k]);
-    to_all(offset, true, [&](char* to, auto store) {
+    to_all(offset, to_self, [&](char* to, auto store) {
       CAR_UNROLL
       for (int k = 0; k < C::K; ++k) store(part.valid(k), to + k * kSegmentBytes, words[k]);
     });
   }
 
-  CAR_DEVICE void clear(uint32_t offset, const Part<C>& part) const { clear(inbox(offset), part); }
+  CAR_DEVICE void clear(uint32_t offset, const Part<C>& part) const {
+    clear(true, inbox(offset), part);
+  }
 
   CAR_DEVICE Words receive(uint32_t offset, const Part<C>& part, uint32_t sender) const {
-    const char* from = inbox(offset);
+    const char* from = ptx::pinned(inbox(offset));
     Words words{};
     link_.wait(
         [&] {
@@ -108,20 +113,22 @@ class Lamport {
   }
 
   // Waits for every rank's part, the first at `offset`, and adds them in rank order.
-  CAR_DEVICE Words sum(uint32_t offset, const Part<C>& part) const {
+  // This rank's own is `*held`, if given, and otherwise in the buffer like any other.
+  CAR_DEVICE Words sum(uint32_t offset, const Part<C>& part, const Words* held = nullptr) const {
     constexpr uint32_t kGroup = C::kWorld ? C::kWorld : 8 / C::K;
     typename C::Floats total = empty_sum<C>();
     CAR_NO_UNROLL
     for (uint32_t first = 0; first < link_.world(); first += kGroup) {
-      const char* from = inbox(offset + first * kSenderBytes);
+      const char* from = ptx::pinned(inbox(offset + first * kSenderBytes));
       auto exists = [&](uint32_t i) { return first + i < link_.world(); };
+      auto is_held = [&](uint32_t i) { return held && first + i == link_.rank(); };
       Array<Words, kGroup> rows{};
       link_.wait(
           [&] {
             bool missing = false;
             CAR_UNROLL
             for (uint32_t i = 0; i < kGroup; ++i) {
-              peek(exists(i), from + i * kSenderBytes, part, rows[i]);
+              peek(exists(i) & !is_held(i), from + i * kSenderBytes, part, rows[i]);
             }
             CAR_UNROLL
             for (uint32_t i = 0; i < kGroup; ++i) missing |= lacks(rows[i]);
@@ -135,20 +142,22 @@ class Lamport {
             }
             return suspect;
           });
-      if (link_.failed()) break;
       CAR_UNROLL
       for (uint32_t i = 0; i < kGroup * C::K; ++i) {
         if (!exists(i / C::K)) break;
-        accumulate(total[i % C::K], unpack<typename C::T>(rows[i / C::K][i % C::K]));
+        const Word w = is_held(i / C::K) ? (*held)[i % C::K] : rows[i / C::K][i % C::K];
+        accumulate(total[i % C::K], unpack<typename C::T>(w));
       }
     }
     return or_poison(pack_all<C>(total));
   }
 
   // Clears what `sum` read.
-  CAR_DEVICE void clear_all(uint32_t offset, const Part<C>& part) const {
+  CAR_DEVICE void clear_all(uint32_t offset, const Part<C>& part, bool held = false) const {
     char* first = inbox(offset);
-    each_rank(true, [&](uint32_t sender) { clear(first + sender * kSenderBytes, part); });
+    each_rank(true, [&](uint32_t sender) {
+      clear(!held || sender != link_.rank(), first + sender * kSenderBytes, part);
+    });
   }
 
   CAR_DEVICE Words or_poison(Words words) const {
@@ -176,9 +185,9 @@ class Lamport {
     }
   }
 
-  CAR_DEVICE static void clear(char* at, const Part<C>& part) {
+  CAR_DEVICE static void clear(bool wanted, char* at, const Part<C>& part) {
     CAR_UNROLL
-    for (int k = 0; k < C::K; ++k) clear_if(part.valid(k), at + k * kSegmentBytes);
+    for (int k = 0; k < C::K; ++k) clear_if(wanted & part.valid(k), at + k * kSegmentBytes);
   }
 
   // Words that are not read stay zero. Zeroing them at each poll frees their registers between

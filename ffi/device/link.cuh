@@ -19,7 +19,7 @@ class Link {
 
   CAR_DEVICE uint32_t rank() const { return own_rank(peers_); }
   CAR_DEVICE uint32_t world() const { return C::kWorld ? C::kWorld : peers_.world; }
-  CAR_DEVICE bool multicast() const { return !C::kLean && peers_.multicast; }
+  CAR_DEVICE bool multicast() const { return C::kHasRare && peers_.multicast; }
   CAR_DEVICE char* multicast_view() const { return peers_.multicast_view; }
   CAR_DEVICE uint64_t epoch() const { return epoch_; }
   CAR_DEVICE bool failed() const { return failed_; }
@@ -42,34 +42,38 @@ class Link {
     if (opened_) return;
     opened_ = true;
     const bool announces = ptx::block() == 0 && ptx::thread() < world();
-    const Array<uint64_t, 2> state = ptx::load_relaxed_pair(&control(rank())->counter);
+    Control* own = control(rank());
+    const Array<uint64_t, 2> state = ptx::load_relaxed_pair(&own->counter);
+    const uint32_t expected = ptx::load_part_if(announces, &own->expected_epoch, 0);
     const uint32_t partition = ptx::load_part_if(announces && peers_.partition, peers_.partition,
                                                  peers_.expected_partition);
     epoch_ = state[0] >> kEpochShift;
     failed_ = ptx::any_lane(state[1] != 0);
     if (!announces) return;
-    if (failed_ || partition != peers_.expected_partition) {
+    const bool misplaced = partition != peers_.expected_partition;
+    if (CAR_UNLIKELY(failed_ || misplaced || expected != uint32_t(epoch_))) {
       // An earlier failure takes precedence, and the host may not have heard of it yet.
-      if (ptx::thread() == 0) fail(FailureKind::kMisplaced);
+      const FailureKind kind = misplaced ? FailureKind::kMisplaced : FailureKind::kOverlapped;
+      if (ptx::thread() == 0) report_failure(peers_, kind, rank(), 0);
       return;
     }
     ptx::store_relaxed(&control(ptx::thread())->headers[epoch_ & 1][rank()], header());
-    if (ptx::thread() == 0) last_claim_ = ptx::atomic_exchange(&control(rank())->claim, claim());
   }
 
   // Calls `missing` until it is false in every lane, or the deadline passes. `suspect` then names a
   // rank whose data it lacks. The whole warp must call this.
   template <class Missing, class Suspect>
   CAR_DEVICE void wait(Missing missing, Suspect suspect) {
-    if (failed_) return;
-    const uint64_t* theirs = &control(rank())->headers[epoch_ & 1][lane() < world() ? lane() : 0];
+    if (CAR_UNLIKELY(failed_)) return;
+    const uint32_t sender = lane() < world() ? lane() : 0;
+    const uint64_t* theirs = ptx::pinned(&control(rank())->headers[epoch_ & 1][sender]);
     uint64_t since = 0;
     CAR_NO_UNROLL
     for (uint32_t polls = 1;; ++polls) {
       const uint64_t seen = agreed_ ? header() : ptx::load_relaxed(theirs);
       const bool lacks_data = missing();
       if (!ptx::any_lane(lacks_data | (seen != header()))) break;
-      if (polls % ptx::kPollsPerCheck == 0) {
+      if (CAR_UNLIKELY(polls % ptx::kPollsPerCheck == 0)) {
         since = check_long_wait(peers_, lacks_data ? suspect() : 0, since);
         failed_ = since == kGaveUp;
         if (failed_) break;
@@ -84,22 +88,18 @@ class Link {
   CAR_DEVICE void close() {
     ptx::sync_block();
     if (ptx::thread() != 0) return;
-    if (last_claim_ == claim()) fail(FailureKind::kOverlapped);
-    const uint32_t extra = ptx::block() == 0 ? peers_.epoch_remainder : 0;
-    ptx::atomic_add(&control(rank())->counter, peers_.epoch_share + extra);
+    const bool first = ptx::block() == 0;
+    Control* own = control(rank());
+    ptx::atomic_add(&own->counter, peers_.epoch_share + (first ? peers_.epoch_remainder : 0));
+    ptx::store_if<4>(first, reinterpret_cast<char*>(&own->expected_epoch),
+                     {{uint32_t(epoch_) + 1}});
   }
 
  private:
   CAR_DEVICE uint64_t header() const { return epoch_ << 32 | peers_.fingerprint; }
 
-  // Two calls that run at once read the same epoch. Never zero, so that no thread starts with it.
-  CAR_DEVICE uint32_t claim() const { return uint32_t(epoch_) << 1 | 1; }
-
-  CAR_DEVICE void fail(FailureKind kind) const { report_failure(peers_, kind, rank(), 0); }
-
   const Peers& peers_;
   uint64_t epoch_ = 0;
-  uint32_t last_claim_ = 0;
   bool opened_ = false, agreed_ = false, failed_ = false;
 };
 

@@ -43,12 +43,26 @@ CAR_DEVICE float* dynamic_block_memory() {
   return reinterpret_cast<float*>(dynamic);
 }
 
+// Has a value computed here and kept. Left alone, the compiler computes addresses again at each
+// use, which puts them between a poll and the next.
+CAR_DEVICE uint32_t pinned(uint32_t v) {
+  asm volatile("" : "+r"(v));
+  return v;
+}
+
+template <class V>
+CAR_DEVICE V* pinned(V* p) {
+  asm volatile("" : "+l"(p));
+  return p;
+}
+
 // Arithmetic that the compiler may not fuse or reorder, so that all instantiations round alike.
 
 CAR_DEVICE float add(float a, float b) { return __fadd_rn(a, b); }
 CAR_DEVICE float multiply(float a, float b) { return __fmul_rn(a, b); }
 CAR_DEVICE float multiply_add(float a, float b, float c) { return __fmaf_rn(a, b, c); }
 CAR_DEVICE float divide(float a, float b) { return __fdiv_rn(a, b); }
+CAR_DEVICE float reciprocal(float a) { return __frcp_rn(a); }
 CAR_DEVICE float inverse_root(float a) { return rsqrtf(a); }
 
 #if defined(__CUDA_ARCH_FAMILY_SPECIFIC__) && __CUDA_ARCH__ >= 1000
@@ -82,18 +96,31 @@ CAR_DEVICE bool any_thread(bool condition) { return __syncthreads_or(condition);
 #define CAR_IF(operand, instruction) \
   "{ .reg .pred wanted; setp.ne.u32 wanted, " operand ", 0; @wanted " instruction "; }"
 
-// Zero if not wanted.
+#define CAR_LOAD_IF(instruction)                                          \
+  asm volatile(CAR_IF("%5", instruction ".v4.u32 {%0, %1, %2, %3}, [%4]") \
+               : "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3])           \
+               : "l"(from), "r"(int(wanted))                              \
+               : "memory")
+
+// Zero if not wanted. With kOnce, here and below, the line is the first to leave the cache.
+template <bool kOnce = false>
 CAR_DEVICE Word load_if(bool wanted, const char* from) {
   Word w{};
-  asm volatile(CAR_IF("%5", "ld.global.v4.u32 {%0, %1, %2, %3}, [%4]")
-               : "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3])
-               : "l"(from), "r"(int(wanted))
-               : "memory");
+  if constexpr (kOnce) CAR_LOAD_IF("ld.global.cs");
+  if constexpr (!kOnce) CAR_LOAD_IF("ld.global");
   return w;
 }
 
 CAR_DEVICE uint32_t load_part_if(bool wanted, const void* from, uint32_t otherwise) {
   asm volatile(CAR_IF("%2", "ld.global.u32 %0, [%1]")
+               : "+r"(otherwise)
+               : "l"(from), "r"(int(wanted))
+               : "memory");
+  return otherwise;
+}
+
+CAR_DEVICE uint32_t load_half_if(bool wanted, const void* from, uint32_t otherwise) {
+  asm volatile(CAR_IF("%2", "ld.global.u16 %0, [%1]")
                : "+r"(otherwise)
                : "l"(from), "r"(int(wanted))
                : "memory");
@@ -106,10 +133,12 @@ CAR_DEVICE uint32_t load_part_if(bool wanted, const void* from, uint32_t otherwi
                : "memory")
 
 // Stores the first kBytes of `w`.
-template <int kBytes>
+template <int kBytes, bool kOnce = false>
 CAR_DEVICE void store_if(bool wanted, char* to, Word w) {
-  if constexpr (kBytes == 16) CAR_STORE_IF("st.global.v4.u32 [%0], {%1, %2, %3, %4}");
-  if constexpr (kBytes == 8) CAR_STORE_IF("st.global.v2.u32 [%0], {%1, %2}");
+  if constexpr (kBytes == 16 && kOnce) CAR_STORE_IF("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4}");
+  if constexpr (kBytes == 8 && kOnce) CAR_STORE_IF("st.global.cs.v2.u32 [%0], {%1, %2}");
+  if constexpr (kBytes == 16 && !kOnce) CAR_STORE_IF("st.global.v4.u32 [%0], {%1, %2, %3, %4}");
+  if constexpr (kBytes == 8 && !kOnce) CAR_STORE_IF("st.global.v2.u32 [%0], {%1, %2}");
   if constexpr (kBytes == 4) CAR_STORE_IF("st.global.u32 [%0], %1");
   if constexpr (kBytes == 2) CAR_STORE_IF("st.global.u16 [%0], %1");
   if constexpr (kBytes == 1) CAR_STORE_IF("st.global.u8 [%0], %1");
@@ -119,15 +148,28 @@ CAR_DEVICE void store_if(bool wanted, char* to, Word w) {
 
 // `w` if not wanted.
 CAR_DEVICE Word load_relaxed_if(bool wanted, const char* from, Word w = {}) {
-  asm volatile(CAR_IF("%5", "ld.relaxed.sys.global.v4.u32 {%0, %1, %2, %3}, [%4]")
-               : "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3])
-               : "l"(from), "r"(int(wanted))
-               : "memory");
+  CAR_LOAD_IF("ld.relaxed.sys.global");
   return w;
 }
 
+#define CAR_STORE_WITH_POLICY(priority)                                                        \
+  asm volatile(                                                                                \
+      "{ .reg .b64 policy; createpolicy.fractional.L2::" priority ".b64 policy, 1.0;" CAR_IF(  \
+          "%5",                                                                                \
+          "st.relaxed.sys.global.L2::cache_hint.v4.u32 [%0], {%1, %2, %3, %4}, policy") "}" :: \
+          "l"(to),                                                                             \
+      "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), "r"(int(wanted))                             \
+      : "memory")
+
+template <Evict kEvict = Evict::kNormally>
 CAR_DEVICE void store_relaxed_if(bool wanted, char* to, Word w) {
-  CAR_STORE_IF("st.relaxed.sys.global.v4.u32 [%0], {%1, %2, %3, %4}");
+  if constexpr (kEvict == Evict::kFirst) {
+    CAR_STORE_WITH_POLICY("evict_first");
+  } else if constexpr (kEvict == Evict::kLast) {
+    CAR_STORE_WITH_POLICY("evict_last");
+  } else {
+    CAR_STORE_IF("st.relaxed.sys.global.v4.u32 [%0], {%1, %2, %3, %4}");
+  }
 }
 
 CAR_DEVICE uint64_t load_relaxed(const uint64_t* from) {

@@ -46,7 +46,7 @@ CAR_DEVICE void zero_scale_padding(const Params& p) {
 
 template <class C>
 CAR_DEVICE void store_fp8(const Params& p, const Part<C>& part, int k, Word codes) {
-  store_masked<C::kGeneral, C::N>(part.template at<8>(p.out_quant, k), codes, part.left(k));
+  store_masked<C, C::N>(part.template at<8>(p.out_quant, k), codes, part.left(k));
 }
 
 // Stores DynamicFP8 codes, and their scale if this vector is the first of `block`.
@@ -60,10 +60,11 @@ CAR_DEVICE void store_dynamic_fp8(const Params& p, const Part<C>& part, int k,
                    float_scale(p, part.row, block), {{bits_as<uint32_t>(scale)}});
 }
 
-// Every quantiser whose block lies within one warp. All lanes must call it.
+// Every quantiser whose block lies within one warp. All lanes must call it. `gain` is the
+// reciprocal of the given scale.
 template <class C>
 CAR_DEVICE void quantize_in_warp(const Params& p, const Part<C>& part, const typename C::Floats& y,
-                                 float scale) {
+                                 float gain) {
   constexpr int N = C::N;
   auto amax = [&](int k, uint32_t block) {
     return across_lanes<Largest>(largest_magnitude(y[k]), block / N);
@@ -72,16 +73,14 @@ CAR_DEVICE void quantize_in_warp(const Params& p, const Part<C>& part, const typ
     ptx::store_if<1>(part.valid(k) && lane() % (block / N) == 0,
                      scale_byte(p, part.row, part.vector(k) / (block / N)), {{byte}});
   };
-  if (p.quant == Quant::kFp8) {
-    const float gain = ptx::divide(1.0f, scale);
+  if (!C::kHasBlockScales || p.quant == Quant::kFp8) {
     CAR_UNROLL
     for (int k = 0; k < C::K; ++k) store_fp8(p, part, k, fp8_codes(scaled(y[k], gain)));
   } else if (p.quant == Quant::kNvFp4) {
-    const float gain = ptx::divide(1.0f, scale);
     CAR_UNROLL
     for (int k = 0; k < C::K; ++k) {
       BlockCodes q = nvfp4_codes(y[k], amax(k, 16), gain);
-      store_masked<C::kGeneral, N / 2>(part.template at<4>(p.out_quant, k), q.codes, part.left(k));
+      store_masked<C, N / 2>(part.template at<4>(p.out_quant, k), q.codes, part.left(k));
       store_scale(k, 16, q.scale);
     }
   } else if (p.quant == Quant::kMxFp8) {
@@ -91,7 +90,7 @@ CAR_DEVICE void quantize_in_warp(const Params& p, const Part<C>& part, const typ
       store_fp8(p, part, k, q.codes);
       store_scale(k, 32, q.scale);
     }
-  } else if constexpr (!C::kLean) {
+  } else if constexpr (C::kHasRare) {
     CAR_UNROLL
     for (int k = 0; k < C::K; ++k) store_dynamic_fp8(p, part, k, y[k], amax(k, p.quant_block));
   }

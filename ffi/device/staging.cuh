@@ -40,9 +40,11 @@ class Staging {
 
   // The sum of every rank's staged row: in rank order, or in the switch's.
   CAR_DEVICE typename C::Words sum(int slot, const Part<C>& part) const {
+    // A peer is at most one call ahead. Any other flag is old, even if the epoch has wrapped since.
+    constexpr uint64_t kAhead = uint64_t{2} << kFlagEpochShift;
     const uint32_t sender = lane() < link_.world() ? lane() : 0;
     const uint64_t* theirs = flag(link_.rank(), sender);
-    link_.wait([&] { return int64_t(ptx::load_acquire(theirs) - mark(slot)) < 0; },
+    link_.wait([&] { return ptx::load_acquire(theirs) - mark(slot) >= kAhead; },
                [&] { return sender; });
     ptx::sync_warp();
     if (link_.failed()) return {};

@@ -59,7 +59,7 @@ class Team {
   };
 
  public:
-  CAR_DEVICE explicit Team(const Params& p) : p_(p) {
+  CAR_DEVICE explicit Team(const Params& p) : p_(p), first_(ptx::pinned(first_vector())) {
     if (clustered() && p.norm) {
       if (ptx::thread() == 0) {
         for (ptx::Mailbox& box : ptx::block_memory<Memory>().mailboxes) ptx::open_mailbox(&box);
@@ -71,9 +71,12 @@ class Team {
   CAR_DEVICE int index() const { return ptx::block() >> p_.cluster_shift; }
   CAR_DEVICE int count() const { return ptx::blocks() >> p_.cluster_shift; }
 
+  // Otherwise every address is computed before the loop over rows, and they spill registers.
+  CAR_DEVICE void start_visit() { first_ = ptx::pinned(first_); }
+
   CAR_DEVICE Part<C> first_part(uint32_t row) const {
     int columns = row + 1 == p_.total_rows ? p_.last_columns : p_.columns;
-    return {row, columns, uint32_t(p_.columns), warp() * C::K * kWarp + lane()};
+    return {row, columns, uint32_t(p_.columns), first_};
   }
 
   // Only a general kernel has more than one. All threads run the same number of parts.
@@ -91,29 +94,33 @@ class Team {
     }
   }
 
-  // The reduction over the whole row, in every thread.
-  template <class Op>
-  CAR_DEVICE float reduce(const Segments<C, Op>& own) {
+  // The reduction over the whole row, in every thread. `meanwhile()` runs while segments travel.
+  template <class Op, class Meanwhile>
+  CAR_DEVICE float reduce(const Segments<C, Op>& own, Meanwhile meanwhile) {
     Memory& memory = ptx::block_memory<Memory>();
     uint32_t* segments = memory.segments[turn_ & 1];
-    uint32_t* mine = segments + warp() * C::K;
+    uint32_t* mine = segments + first_ / kWarp;
     const uint32_t count = (ptx::threads() / kWarp << p_.cluster_shift) * C::K;
+    ptx::Mailbox* box = &memory.mailboxes[turn_ & 1];
     if (clustered()) {
       // A cluster barrier here would also wait for every earlier store to global memory.
-      ptx::Mailbox* box = &memory.mailboxes[turn_ & 1];
       if (turn_ == 0) ptx::cluster_wait();
-      if (ptx::thread() == 0) ptx::expect_mail(box, count * 4);
       CAR_UNROLL
       for (int k = 0; k < C::K; ++k) {
         if (lane() < 1u << p_.cluster_shift) ptx::post(lane(), mine + k, box, own.folded[k]);
       }
-      // Like a block barrier, this waits only for the team's own warps, whose waits have deadlines.
-      while (!ptx::mail_arrived(box, turn_ >> 1 & 1)) ptx::pause();
+      if (ptx::thread() == 0) ptx::expect_mail(box, count * 4);
     } else {
       CAR_UNROLL
       for (int k = 0; k < C::K; ++k) {
         if (lane() == 0) mine[k] = own.folded[k];
       }
+    }
+    meanwhile();
+    if (clustered()) {
+      // Like a block barrier, this waits only for the team's own warps, whose waits have deadlines.
+      while (!ptx::mail_arrived(box, turn_ >> 1 & 1)) ptx::pause();
+    } else {
       ptx::sync_block();
     }
     ++turn_;
@@ -126,12 +133,13 @@ class Team {
  private:
   CAR_DEVICE bool clustered() const { return !C::kGeneral && p_.cluster_shift != 0; }
 
-  CAR_DEVICE uint32_t warp() const {
+  CAR_DEVICE uint32_t first_vector() const {
     const uint32_t block = ptx::block() & ((1 << p_.cluster_shift) - 1);
-    return (block * ptx::threads() + ptx::thread()) / kWarp;
+    return (block * ptx::threads() + ptx::thread() - lane()) * C::K + lane();
   }
 
   const Params& p_;
+  uint32_t first_;
   uint32_t turn_ = 0;
 };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "device/ptx.cuh"
+#include "kernel_table.h"
 
 namespace car {
 
@@ -12,19 +13,20 @@ template <class T>
 using Values = Array<float, kValuesPerWord<T>>;
 
 // What is fixed when a kernel is compiled. Everything else is a uniform run-time branch.
-template <class Element, int kVectorsPerThread, bool kIsLean, bool kIsGeneral,
-          bool kHasOneRow = false, int kFixedWorld = 0>
+template <class Element, int kVectors, unsigned kFeatures, Rows kRows, int kFixedWorld = 0>
 struct Config {
   using T = Element;
   static constexpr int N = kValuesPerWord<T>;
-  static constexpr int K = kVectorsPerThread;
-  // No expert source, bias, second norm, float32 operand, DynamicFP8 or multicast: fewer registers.
-  static constexpr bool kLean = kIsLean;
-  // Rows of any width and alignment, which wait in shared memory or scratch instead of registers.
-  static constexpr bool kGeneral = kIsGeneral;
+  static constexpr int K = kVectors;
+  static constexpr bool kHasBlockScales = kFeatures & kBlockScales;
+  static constexpr bool kHasExperts = kFeatures & kExperts;
+  static constexpr bool kHasRare = kFeatures & kRare;
+  static constexpr bool kOneRow = kRows == Rows::kOne;
+  static constexpr bool kGeneral = kRows == Rows::kGeneral;
+  // A long message passes through the cache once, and must not push out the rows that are in
+  // flight.
+  static constexpr bool kStreams = kRows == Rows::kMany;
   static constexpr int kWorld = kFixedWorld;  // 0 is any
-  // A team for every row, so that the kernel is straight-line code.
-  static constexpr bool kOneRow = kHasOneRow;
 
   using Words = Array<Word, K>;
   using Floats = Array<Values<T>, K>;
@@ -77,6 +79,13 @@ CAR_DEVICE void accumulate(Array<float, N>& total, const Array<float, N>& v) {
   for (int i = 0; i < N; ++i) total[i] = ptx::add(total[i], v[i]);
 }
 
+template <int N>
+CAR_DEVICE Array<float, N> scaled(Array<float, N> v, float factor) {
+  CAR_UNROLL
+  for (int i = 0; i < N; ++i) v[i] = ptx::multiply(v[i], factor);
+  return v;
+}
+
 // A sum's first value. Adding to -0 changes nothing, not even the sign of a zero.
 template <class C>
 CAR_DEVICE typename C::Floats empty_sum() {
@@ -118,19 +127,21 @@ CAR_DEVICE bool is_whole(const char* at, int bytes, int wanted) {
   return bytes >= wanted && reinterpret_cast<uintptr_t>(at) % wanted == 0;
 }
 
-// `bytes` is what is left of the row. Without kRagged that is nothing, or a whole aligned word.
-template <bool kRagged>
+// `bytes` is what is left of the row. Except in a general kernel, that is nothing, or a whole
+// aligned word.
+template <class C>
 CAR_DEVICE Word load_masked(const char* from, int bytes) {
-  if (kRagged && bytes > 0 && !is_whole(from, bytes, kWordBytes)) return load_bytes(from, bytes, 4);
-  return ptx::load_if(bytes > 0, from);
+  if (C::kGeneral && bytes > 0 && !is_whole(from, bytes, kWordBytes))
+    return load_bytes(from, bytes, 4);
+  return ptx::load_if<C::kStreams>(bytes > 0, from);
 }
 
-template <bool kRagged, int kBytes = kWordBytes>
+template <class C, int kBytes = kWordBytes>
 CAR_DEVICE void store_masked(char* to, Word w, int bytes) {
-  if (kRagged && bytes > 0 && !is_whole(to, bytes, kBytes)) {
+  if (C::kGeneral && bytes > 0 && !is_whole(to, bytes, kBytes)) {
     store_bytes(to, w, bytes < kBytes ? bytes : kBytes, 4);
   } else {
-    ptx::store_if<kBytes>(bytes > 0, to, w);
+    ptx::store_if<kBytes, C::kStreams>(bytes > 0, to, w);
   }
 }
 
@@ -168,12 +179,12 @@ struct Part {
   CAR_DEVICE typename C::Words load(const Tensor& t) const {
     typename C::Words words;
     CAR_UNROLL
-    for (int k = 0; k < C::K; ++k) words[k] = load_masked<C::kGeneral>(at(t, k), bytes(t, k));
+    for (int k = 0; k < C::K; ++k) words[k] = load_masked<C>(at(t, k), bytes(t, k));
     return words;
   }
 
   CAR_DEVICE void store(const Tensor& t, int k, Word w) const {
-    store_masked<C::kGeneral>(at(t, k), w, bytes(t, k));
+    store_masked<C>(at(t, k), w, bytes(t, k));
   }
 };
 
@@ -181,7 +192,7 @@ struct Part {
 template <class C>
 class Operand {
   using T = typename C::T;
-  static constexpr bool kMayBeWider = !C::kLean && sizeof(T) == 2;
+  static constexpr bool kMayBeWider = C::kHasRare && sizeof(T) == 2;
 
  public:
   CAR_DEVICE static bool wider(bool is_float) { return kMayBeWider && is_float; }
@@ -213,8 +224,8 @@ class Operand {
     typename C::Words words;
     CAR_UNROLL
     for (int k = 0; k < C::K; ++k) {
-      words[k] = load_masked<C::kGeneral>(part.template at<32>(t, k) + skip,
-                                          part.template bytes<4>(t, k) - skip);
+      words[k] =
+          load_masked<C>(part.template at<32>(t, k) + skip, part.template bytes<4>(t, k) - skip);
     }
     return words;
   }

@@ -6,6 +6,8 @@
 
 #include "params.h"
 
+#define CAR_UNLIKELY(condition) __builtin_expect(bool(condition), false)
+
 namespace car {
 
 // Indexed only by unrolled loops, so that it stays in registers.
@@ -19,6 +21,9 @@ struct Array {
 
 // The unit of every load, store and poll.
 using Word = Array<uint32_t, 4>;
+
+// When a stored line should leave the L2 cache.
+enum class Evict { kNormally, kFirst, kLast };
 
 CAR_SHARED_CODE inline Word filled(uint32_t part) { return {{part, part, part, part}}; }
 

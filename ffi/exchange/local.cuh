@@ -1,8 +1,9 @@
 // No exchange, and the hooks that every exchange fills in.
 //
 // A launch covers `rows` slots, and team t visits the slots t, t + teams, ... in order. For each it
-// calls `before`, then `sum` for each part if it `finishes` that slot, then `after`. An exchange
-// that pipelines stages asks for extra visits with `lead` and `trail`, at slots out of range.
+// calls `before`, then, if it `finishes` that slot, `sum` for each part and `release`, then
+// `after`. An exchange that pipelines stages asks for extra visits with `lead` and `trail`, at
+// slots out of range.
 #pragma once
 
 #include "device/sources.cuh"
@@ -26,13 +27,15 @@ class Local {
   CAR_DEVICE uint32_t residual_row(int slot) const { return row(slot); }
   CAR_DEVICE void before(int) {}
   CAR_DEVICE typename C::Words sum(int, const Part<C>& part) { return load_source(p_, part); }
+  CAR_DEVICE void release(int) {}
   CAR_DEVICE void after(int) {}
   CAR_DEVICE void end() {}
 
  protected:
   CAR_DEVICE bool exists(int slot) const { return slot >= 0 && slot < p_.rows; }
-  // How many slots one stage of a pipeline runs ahead of the next.
-  CAR_DEVICE int stage() const { return p_.peers.lag * team_.count(); }
+  // Each stage of a pipeline runs two visits ahead of the next, which hides an owner's longer
+  // visit.
+  CAR_DEVICE int stage() const { return 2 * team_.count(); }
 
   const Params& p_;
   const Team<C>& team_;

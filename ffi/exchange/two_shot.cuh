@@ -29,7 +29,7 @@ class TwoShotBy : public Linked<C> {
     if (!this->exists(reduced) || reduced % link_.world() != link_.rank()) return;
     team_.each_part(this->row(reduced), [&](const Part<C>& part) {
       reducer.reduce(reduced, part, [&](const typename C::Words& total) {
-        lamport().broadcast(offset(reduced, part), part, total);
+        lamport().broadcast(offset(reduced, part), part, total, true);
       });
     });
   }
@@ -38,8 +38,7 @@ class TwoShotBy : public Linked<C> {
     return lamport().receive(offset(slot, part), part, slot % link_.world());
   }
 
-  CAR_DEVICE void after(int slot) {
-    if (!this->exists(slot)) return;
+  CAR_DEVICE void release(int slot) {
     team_.each_part(this->row(slot),
                     [&](const Part<C>& part) { lamport().clear(offset(slot, part), part); });
   }

@@ -3,8 +3,9 @@
 
 void car::add_local_kernels(KernelTable& table) {
   add_any_call<Local>(table);
-  add_full<Local, false, 1>(table);
-  add_lean<Local, 1, 1024, 1024, true>(table);
-  add_lean<Local, 2, 512, 1024, true>(table);
-  add_lean<Local, 4, 256, 768, true>(table);
+  Instances<Local, 1, kFull, Rows::kOne>::add<Bf16, F16, float>(table);
+  Instances<Local, 1, kBlockScales, Rows::kOne>::add<Bf16, F16>(table);
+  Instances<Local, 1, kSlim, Rows::kOne>::add<Bf16, F16>(table);
+  Instances<Local, 2, kBlockScales, Rows::kOne, 0, 512, 1024>::add<Bf16, F16>(table);
+  Instances<Local, 4, kBlockScales, Rows::kOne, 0, 256, 768>::add<Bf16, F16>(table);
 }

@@ -3,5 +3,5 @@
 
 void car::add_sharded_kernels(KernelTable& table) {
   add_any_call<Sharded>(table);
-  add_lean<Sharded, 2, 512, 512, false>(table);
+  Instances<Sharded, 2, kBlockScales, Rows::kMany>::add<Bf16, F16>(table);
 }

@@ -3,5 +3,5 @@
 
 void car::add_two_shot_kernels(KernelTable& table) {
   add_any_call<TwoShot>(table);
-  add_lean<TwoShot, 2, 512, 512, false>(table);
+  Instances<TwoShot, 2, kBlockScales, Rows::kMany>::add<Bf16, F16>(table);
 }

@@ -26,7 +26,7 @@ class HostDriver:
     """Every device is a context on one small Hopper GPU."""
 
     def gpu(self, device):
-        ordinal = device.local_hardware_id
+        ordinal = device.id  # XLA:CPU tells handlers the global id
         return Gpu(ordinal, 0, ordinal + 1, "GPU-emulated", "Emulated GPU", 32, 90)
 
     def version(self):

@@ -38,12 +38,18 @@ inline float* dynamic_block_memory() {
   return reinterpret_cast<float*>(machine::dynamic_block_memory());
 }
 
+template <class V>
+V pinned(V v) {
+  return v;
+}
+
 // A GPU's arithmetic gives one NaN, whatever came in.
 inline float canonical(float v) { return std::isnan(v) ? bits_as<float>(0x7FFFFFFF) : v; }
 inline float add(float a, float b) { return canonical(a + b); }
 inline float multiply(float a, float b) { return canonical(a * b); }
 inline float multiply_add(float a, float b, float c) { return canonical(std::fma(a, b, c)); }
 inline float divide(float a, float b) { return canonical(a / b); }
+inline float reciprocal(float a) { return divide(1, a); }
 inline float inverse_root(float a) { return canonical(1 / std::sqrt(double(a))); }
 
 inline uint32_t from_lane(uint32_t v, int lane) { return machine::gather_warp(v)[lane]; }
@@ -64,7 +70,8 @@ Pointer aligned(Pointer at, int bytes) {
   return at;
 }
 
-inline Word load_if(bool wanted, const char* from) {
+template <bool kOnce = false>
+Word load_if(bool wanted, const char* from) {
   Word w{};
   if (wanted) memcpy(&w, aligned(from, kWordBytes), kWordBytes);
   return w;
@@ -75,7 +82,11 @@ inline uint32_t load_part_if(bool wanted, const void* from, uint32_t otherwise) 
   return otherwise;
 }
 
-template <int kBytes>
+inline uint32_t load_half_if(bool wanted, const void* from, uint32_t otherwise) {
+  return wanted ? *static_cast<const uint16_t*>(aligned(from, 2)) : otherwise;
+}
+
+template <int kBytes, bool kOnce = false>
 void store_if(bool wanted, char* to, Word w) {
   if (wanted) memcpy(aligned(to, kBytes), &w, kBytes);
 }
@@ -93,7 +104,8 @@ inline Word load_relaxed_if(bool wanted, const char* from, Word w = {}) {
   return w;
 }
 
-inline void store_relaxed_if(bool wanted, char* to, Word w) {
+template <Evict kEvict = Evict::kNormally>
+void store_relaxed_if(bool wanted, char* to, Word w) {
   if (!wanted) return;
   machine::note_store(aligned(to, kWordBytes), kWordBytes);
   for (int i = 0; i < 4; ++i) {

@@ -1,0 +1,25 @@
+// One-shot for a few rows, where latency is everything.
+#include "exchange/one_shot.cuh"
+#include "kernel.cuh"
+
+namespace car {
+namespace {
+
+template <int kWorld>
+void add_world(KernelTable& table) {
+  Instances<OneShot, 1, kBlockScales, Rows::kOne, kWorld>::template add<Bf16>(table);
+  Instances<OneShot, 1, kExperts, Rows::kOne, kWorld>::template add<Bf16>(table);
+  Instances<OneShot, 1, kSlim, Rows::kOne, kWorld>::template add<Bf16, F16>(table);
+}
+
+}  // namespace
+
+void add_decode_kernels(KernelTable& table) {
+  Instances<OneShot, 1, kFull, Rows::kOne>::add<Bf16, F16, float>(table);
+  Instances<OneShot, 1, kBlockScales, Rows::kOne>::add<Bf16, F16>(table);
+  add_world<2>(table);
+  add_world<4>(table);
+  add_world<8>(table);
+}
+
+}  // namespace car
