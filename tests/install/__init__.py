@@ -1,0 +1,1 @@
+"""Installs the package into clean environments outside the checkout, and runs it there."""
