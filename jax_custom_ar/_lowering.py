@@ -156,10 +156,9 @@ def _lower_cuda(ctx: _Context, *args: Any, spec: Spec) -> Any:
 def register(platform: str) -> None:
     """Lowers to the kernels on `platform`."""
     for primitive in PRIMITIVES.values():
-        # The result depends on the enclosing mesh, which JAX's cache of lowered equations ignores.
-        mlir.register_lowering(primitive, _lower_cuda, platform=platform, cacheable=False)
+        mlir.register_lowering(primitive, _lower_cuda, platform=platform)
 
 
 for _primitive in PRIMITIVES.values():
-    mlir.register_lowering(_primitive, _lower_plain, cacheable=False)
+    mlir.register_lowering(_primitive, _lower_plain)
 register("cuda")

@@ -66,9 +66,9 @@ def test_on_a_mesh_psum_is_not_charged_for_its_input(monkeypatch):
     assert {k: t.us for k, t in outcome.timings.items()} == {"ours": 2, "psum": 5, "xla": 5}
 
 
-@pytest.mark.parametrize("ranks", [Ranks(2), "mesh"])
-def test_runs_queue_behind_a_delay_under_their_own_settings(monkeypatch, ranks):
-    ranks = Ranks.on_devices(2) if ranks == "mesh" else ranks
+@pytest.mark.parametrize("kind", ["vmap", "mesh"])
+def test_runs_queue_behind_a_delay_under_their_own_settings(monkeypatch, kind):
+    ranks = Ranks.on_devices(2) if kind == "mesh" else Ranks(2)
     monkeypatch.delenv("JAX_CUSTOM_AR_PDL", raising=False)
     work = Workload("sum", 2, 1, 32)
     contender = Contender(work, fused(work), 2, environment={"JAX_CUSTOM_AR_PDL": "off"})

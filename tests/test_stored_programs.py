@@ -55,10 +55,10 @@ def test_a_stored_export_still_runs(ranks, version):
         check(group, jax.jit(exported.call)(*group.put(INPUTS)))
 
 
-@pytest.mark.parametrize("ranks", ["vmap", "mesh"])
-def test_the_attributes_have_not_changed_without_a_new_version(ranks):
+@pytest.mark.parametrize("kind", ["vmap", "mesh"])
+def test_the_attributes_have_not_changed_without_a_new_version(kind):
     def attributes(exported):
         return set(re.findall(r"@jax_custom_ar\(.*?config = (\{.*?\})", exported.mlir_module()))
 
-    today = attributes(samples.exported(ranks))
-    assert len(today) == 2 and today == attributes(stored(ranks))
+    today = attributes(samples.exported(kind))
+    assert len(today) == 2 and today == attributes(stored(kind))

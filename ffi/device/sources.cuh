@@ -28,6 +28,14 @@ CAR_DEVICE float weight_of(const Experts& e, uint32_t bits) {
   return e.weights.data ? stored : 1.0f;
 }
 
+template <int kLanes>
+CAR_DEVICE Array<uint32_t, kLanes> from_each_lane(uint32_t v) {
+  Array<uint32_t, kLanes> all;
+  CAR_UNROLL
+  for (int i = 0; i < kLanes; ++i) all[i] = kLanes == 1 ? v : ptx::from_lane(v, i);
+  return all;
+}
+
 template <class C, class Meanwhile>
 CAR_DEVICE typename C::Words sum_experts(const Params& p, const Part<C>& part,
                                          Meanwhile meanwhile) {
@@ -39,6 +47,9 @@ CAR_DEVICE typename C::Words sum_experts(const Params& p, const Part<C>& part,
   const int terms = count < e.k ? count : e.k;
   const uint32_t stride = p.source == SourceKind::kExpertGather ? 1 : p.total_rows;
   const uint32_t base = p.source == SourceKind::kExpertGather ? 0 : part.row;
+  const char* start = ptx::pinned(part.in_row(0).at(p.x, 0));
+  const uint32_t row_bytes = p.columns * sizeof(T);
+  constexpr uint32_t kNoRow = ~0u;
 
   typename C::Floats total{};
   const typename C::Words shared = part.load(e.shared);
@@ -47,20 +58,26 @@ CAR_DEVICE typename C::Words sum_experts(const Params& p, const Part<C>& part,
   do {
     const int term = first + lane() % kBatch;
     const Term mine = load_term<C>(p, part.row, term, term < terms);
+    const bool counts = mine.index < e.outputs;  // a negative index is huge
+    // Shuffles between the loads would make the compiler wait for each.
+    const auto from = from_each_lane<kBatch>(counts ? base + mine.index * stride : kNoRow);
     Array<typename C::Words, kBatch> rows;
     CAR_UNROLL
     for (int i = 0; i < kBatch; ++i) {
-      const uint32_t index = ptx::from_lane(mine.index, i);
-      Part<C> expert = part.in_row(base + index * stride);
-      if (index >= e.outputs) expert.columns = 0;  // a negative index is huge
-      rows[i] = expert.load(p.x);
+      CAR_UNROLL
+      for (int k = 0; k < C::K; ++k) {
+        const int bytes = from[i] == kNoRow ? 0 : part.bytes(p.x, k);
+        rows[i][k] =
+            load_masked<C>(start + uint64_t(from[i]) * row_bytes + k * kSegmentBytes, bytes);
+      }
     }
     meanwhile();
     // A term that does not count has loaded zeros, and its weight may be NaN.
-    const float weight = mine.index < e.outputs ? weight_of<C>(e, mine.weight) : 0.0f;
+    const float weight = counts ? weight_of<C>(e, mine.weight) : 0.0f;
+    const auto weights = from_each_lane<kBatch>(bits_as<uint32_t>(weight));
     CAR_UNROLL
     for (int i = 0; i < kBatch; ++i) {
-      const float factor = bits_as<float>(ptx::from_lane(bits_as<uint32_t>(weight), i));
+      const float factor = bits_as<float>(weights[i]);
       CAR_UNROLL
       for (int k = 0; k < C::K; ++k) accumulate(total[k], scaled(unpack<T>(rows[i][k]), factor));
     }

@@ -29,6 +29,8 @@ class Ranks:
 
     @classmethod
     def on_devices(cls, world: int) -> "Ranks":
+        if world > jax.device_count():
+            raise ValueError(f"world is {world}, but there are {jax.device_count()} devices")
         return cls(world, Mesh(np.array(jax.devices()[:world]), (AXIS,)))
 
     @classmethod
