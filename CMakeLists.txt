@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.24...4.1)
+cmake_minimum_required(VERSION 3.26...4.1)
 project(jax_custom_ar LANGUAGES CXX)
 include(ffi/sources.cmake)
 

@@ -55,7 +55,7 @@ def _scale(scale: Any) -> Any:
         if scale.shape or scale.dtype not in (np.float32, np.float64):
             return scale  # The shape rule says what is wrong with it.
         scale = scale.item()
-    return np.float32(_number("quant.scale", scale, _FLOAT32.tiny, "positive and finite"))
+    return np.float32(_number("quant.scale", scale, float(_FLOAT32.tiny), "positive and finite"))
 
 
 def _count(count: Any) -> Any:
@@ -111,7 +111,7 @@ def with_norm(
     spec = spec.replace(
         norm=True,
         eps=_number("eps", eps, 0, "finite and not negative"),
-        weight_offset=_number("weight_offset", weight_offset, _FLOAT32.min, "finite"),
+        weight_offset=_number("weight_offset", weight_offset, float(_FLOAT32.min), "finite"),
         round_before_weight=_flag("round_before_weight", round_before_weight),
         quant=None if quant is None else quant.format,
         keep_norm=_flag("keep_norm", keep_norm),

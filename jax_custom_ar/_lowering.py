@@ -121,7 +121,7 @@ def _lower_cuda(ctx: _Context, *args: Any, spec: Spec) -> Any:
     )
     if spec.plain_jax or partitioned or _is_empty(ctx, spec):
         return _lower_plain(ctx, *args, spec=spec)
-    if not all(isinstance(size, int) for aval in ctx.avals_in for size in aval.shape):
+    if not all(isinstance(size, int) for a in _operands(ctx, spec).values() for size in a.shape):
         raise ValueError("x has a symbolic shape; the kernels are planned for concrete sizes")
     _native.apply_environment()
     request = _planning.request(spec, _operands(ctx, spec))

@@ -1,4 +1,4 @@
-"""Compares our kernels with FlashInfer's on one GPU. Its ranks share the GPU: no link is measured."""
+"""Compares our kernels with FlashInfer's. The ranks share one GPU, so no link is measured."""
 
 import argparse
 import itertools
@@ -60,7 +60,7 @@ def measure(
 
 
 def report(timings: list[Timing]) -> None:
-    """A line for each case and PDL setting, against FlashInfer's fastest setting, then the means."""
+    """A line for each case and PDL setting, against FlashInfer at its best, then the means."""
     ratios: dict[str, list[float]] = {}
     for case, group in itertools.groupby(timings, lambda t: [t[name] for name in _CASE_FIELDS]):
         contenders = list(group)
