@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <memory>
 #include <sstream>
 #include <stdexcept>
@@ -14,8 +15,11 @@ constexpr char kRecover[] = ". The results since then are NaN; call connect agai
 
 uint64_t load(uint64_t& word) { return std::atomic_ref(word).load(std::memory_order_acquire); }
 
-// Small whole numbers, so that every order of adding them gives the same sum.
-float proof_value(int rank, int index) { return (rank + 1) * (index + 1); }
+// The bfloat16 bits of a small whole number times a power of two, so that every order of adding
+// gives the same sum.
+uint16_t proof_value(int number, int index) {
+  return std::bit_cast<uint32_t>(std::ldexp(float(number), index % 61)) >> 16;
+}
 
 }  // namespace
 
@@ -58,7 +62,7 @@ void Group::reset(int rank, uint64_t epoch, double timeout) {
   fresh->host = host_;
   for (auto& headers : fresh->headers) std::ranges::fill(headers, (epoch - 1) << 32);
   for (auto& flags : fresh->flags) std::ranges::fill(flags, epoch << kFlagEpochShift);
-  for (int i = 0; i < kProofValues; ++i) fresh->proof_in[i] = proof_value(rank, i);
+  for (int i = 0; i < kProofValues; ++i) fresh->proof_in[i] = proof_value(rank + 1, i);
   runtime::fill(control(rank), 0xFF, workspace_bytes_);
   runtime::copy(control(rank), fresh.get(), sizeof(Control));
   set_timeout(rank, timeout);
@@ -90,7 +94,7 @@ void Group::start_proof(int rank, const std::string& exchange) {
   if (stacked_ && rank != 0) return;
   const NamedExchange named = exchange_named(exchange, false);
   // A row for each rank, so that each takes its turn as an owner.
-  Call call{.dtype = Dtype::kFloat32,
+  Call call{.dtype = Dtype::kBfloat16,
             .exchange = named.kind,
             .elements = kProofValues,
             .columns = kProofValues / kMaxWorld,
@@ -104,13 +108,12 @@ void Group::start_proof(int rank, const std::string& exchange) {
 }
 
 std::string Group::finish_proof(int rank) {
-  std::array<float, kProofValues> sums;
+  std::array<uint16_t, kProofValues> sums;
   runtime::copy(sums.data(), control(rank)->proof_out, sizeof(sums));
   runtime::fill(control(rank)->proof_out, 0, sizeof(sums));
   if (std::string text = failure(rank); !text.empty()) return text.substr(0, text.find(kRecover));
   for (int i = 0; i < kProofValues; ++i) {
-    float expected = 0;
-    for (uint32_t peer = 0; peer < world_; ++peer) expected += proof_value(peer, i);
+    const uint16_t expected = proof_value(world_ * (world_ + 1) / 2, i);
     if (sums[i] != expected) return "rank " + std::to_string(rank) + " got a wrong sum";
   }
   return "";

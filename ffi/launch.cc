@@ -174,8 +174,8 @@ class Chooser {
     } else {
       const int each = general ? 1 : std::min(8, f.kernel->resident_threads / f.threads);
       const int blocks = std::min(kMaxBlocks, limits_.multiprocessors * each);
-      // A cluster needs neighbouring multiprocessors, which leaves some unused.
-      f.teams = shape.cluster > 1 ? blocks * 3 / 4 / shape.cluster : blocks;
+      // Multiprocessors come in pairs. A larger cluster needs neighbours, which leaves some unused.
+      f.teams = (shape.cluster > 2 ? blocks * 3 / 4 : blocks) / shape.cluster;
     }
     if (general && p_.norm && p_.columns > kSharedRowColumns) {
       f.teams = std::min<int64_t>(f.teams, call_.scratch_rows);

@@ -60,9 +60,9 @@ struct Control {
   alignas(128) uint32_t host_told;
   uint64_t timeout_ns;
   HostPage* host;
-  alignas(128) uint64_t headers[2][kMaxWorld];  // [parity][sender]: the epoch and a fingerprint
-  alignas(128) float proof_in[kProofValues];
-  float proof_out[kProofValues];
+  alignas(128) uint64_t headers[2][kMaxWorld];   // [parity][sender]: the epoch and a fingerprint
+  alignas(128) uint16_t proof_in[kProofValues];  // bfloat16
+  uint16_t proof_out[kProofValues];
   uint64_t flags[kMaxBlocks][kMaxWorld];  // [block][sender]: how far it has staged
 };
 

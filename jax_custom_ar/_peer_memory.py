@@ -46,7 +46,9 @@ class Workspace:
         self._held = contextlib.ExitStack()
         if (name, geometry) not in _reserved:
             with self._driver.current(self._gpus[0]):
-                base = self._driver.reserve((geometry.world + 1) * geometry.size, GRANULE)
+                # Multicast may need more alignment than memory does, but no more than the size has.
+                alignment = geometry.size & -geometry.size
+                base = self._driver.reserve((geometry.world + 1) * geometry.size, alignment)
                 native = _native.module.make_group(base, **dataclasses.asdict(geometry))
             _reserved[name, geometry] = base, native
         self._base, self.native = _reserved[name, geometry]
@@ -114,8 +116,9 @@ class Workspace:
                     own = rank in self.local
                     self._map(rank, self._memory[rank] if own else self._adopt(received, rank))
                 except DriverError as error:
+                    hint = "; all nodes must use one IMEX channel" if self._fabric else ""
                     raise DriverError(
-                        f"rank {rank}'s memory could not be mapped: {error}"
+                        f"rank {rank}'s memory could not be mapped: {error}{hint}"
                     ) from None
         self.native.set_multicast(0, False)
 

@@ -286,10 +286,10 @@ def wire_bytes(exchange: str, world: int, request: Request) -> int:
     owners = world // 2 if exchange == "fp8_wire_islands" else world
     most = -(-rows // owners)
     fewest = max(0, rows - (owners - 1) * most) if request.shard_residual else rows // owners
-    if exchange == "multicast_two_shot":
+    if exchange == "multicast_two_shot" and not request.shard_residual:
         return nbytes + most * gathered
     # In an island an owner also sends its partial sum to its twin in the other.
-    copies = owners if exchange == "fp8_wire_islands" else world - 1
+    copies = {"fp8_wire_islands": owners, "multicast_two_shot": 1}.get(exchange, world - 1)
     return max((rows - own) * scattered + own * copies * gathered for own in (most, fewest))
 
 

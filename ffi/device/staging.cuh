@@ -30,10 +30,11 @@ class Staging {
                               link_.workspace(link_.rank()) + offset(slot, part, k), words[k]);
       }
     });
-    if (link_.multicast()) ptx::fence_aliases();
     if (ptx::any_thread(link_.failed())) return;
     const uint32_t peer = ptx::thread();
     if (peer < link_.world() && (reader == kEveryone || reader == peer)) {
+      // One fence on the path from the stores to the reader orders the two addresses.
+      if (through_switch()) ptx::fence_aliases();
       ptx::store_release(flag(peer, link_.rank()), mark(slot));
     }
   }
@@ -48,13 +49,13 @@ class Staging {
                [&] { return sender; });
     ptx::sync_warp();
     if (link_.failed()) return {};
-    return link_.multicast() && link_.multicast_view() ? switch_sum(slot, part)
-                                                       : ordered_sum(slot, part);
+    return through_switch() ? switch_sum(slot, part) : ordered_sum(slot, part);
   }
 
  private:
+  CAR_DEVICE bool through_switch() const { return link_.multicast() && link_.multicast_view(); }
+
   CAR_DEVICE typename C::Words switch_sum(int slot, const Part<C>& part) const {
-    ptx::fence_aliases();
     typename C::Words words{};
     CAR_UNROLL
     for (int k = 0; k < C::K; ++k) {
