@@ -4,7 +4,6 @@
 #define ANY_ONE_SHOT (ONE_SHOT | MULTICAST_ONE_SHOT)
 #define ANY_TWO_SHOT (TWO_SHOT | MULTICAST_TWO_SHOT | FP8_WIRE)
 #define ANY_SHARD    (SHARDED | MULTICAST_SHARDED | SHARDED_FP8)
-#define ANY_FP8      (FP8_WIRE | SHARDED_FP8)
 
 /* With a sharded residual each rank owns as many slots as any other, and some only pad. */
 #define ROW(s)  (IS(ANY_SHARD) -> (s) % W * (area / W) + (s) / W : (s))
@@ -30,6 +29,7 @@ inline write_output() {
   CHECK(RIGHT_OUTPUT, failed || (!wrong && !disputed[call]))
 }
 
+/* A unicast kernel that sends its row to itself, instead of holding it, acts as multicast does. */
 inline one_shot() {
   broadcast(slot * W + rank, PART(rank, slot), IS(MULTICAST_ONE_SHOT));
   for (peer : 0 .. W - 1) {
@@ -53,11 +53,11 @@ inline one_shot_pull() {
   fi
 }
 
-/* On the FP8 wire the owner sends its own row too. */
+/* The owner sends its own row too. */
 inline scatter() {
   summed = slot + LEAD;
   if
-  :: REAL(summed) && (!OWNS(summed) || IS(ANY_FP8 | MULTICAST_TWO_SHOT)) ->
+  :: REAL(summed) ->
     if
 #if (EXCHANGES) & MULTICAST_TWO_SHOT
     :: IS(MULTICAST_TWO_SHOT) -> stage(summed, PART(rank, summed), OWNER(summed))
@@ -79,12 +79,7 @@ inline reduce() {
   :: IS(MULTICAST_TWO_SHOT) -> sum_staged(PART(peer, summed))
 #endif
   :: !IS(MULTICAST_TWO_SHOT) ->
-    for (peer : 0 .. island_size - 1) {
-      if
-      :: peer != MEMBER || IS(ANY_FP8) -> take(summed - MEMBER + peer, PART(FIRST + peer, summed))
-      :: else
-      fi
-    }
+    for (peer : 0 .. island_size - 1) { take(summed - MEMBER + peer, PART(FIRST + peer, summed)) }
   fi
 }
 

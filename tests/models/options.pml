@@ -13,7 +13,7 @@
 #define CALLS 4 /* at most 6 */
 #endif
 #ifndef LAG
-#define LAG 1
+#define LAG 1 /* visits between stages: 2 in the kernels, which needs more rows to show */
 #endif
 #ifndef ISLANDS
 #define ISLANDS 1 /* for FP8_WIRE; 2 needs four ranks */

@@ -78,6 +78,7 @@ inline stage(staged, staged_value, reader) {
   }
 }
 
+/* Epochs do not wrap here, so "at least" is the kernels' window of two calls. */
 #if BUG == FLAG_MUST_EQUAL
 #define SIGNALLED(sender) (new[FLAG(rank, (sender) % W)] == TAG(summed))
 #else
