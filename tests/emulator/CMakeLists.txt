@@ -16,3 +16,5 @@ nanobind_add_module(_ffi NOMINSIZE NB_DOMAIN emulator ${MODULE_SOURCES})
 target_include_directories(_ffi SYSTEM PRIVATE "${XLA_INCLUDE_DIR}")
 target_link_libraries(_ffi PRIVATE kernels)
 target_link_options(_ffi PRIVATE LINKER:-Bsymbolic)
+
+add_subdirectory(../host host EXCLUDE_FROM_ALL)

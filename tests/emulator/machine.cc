@@ -2,26 +2,157 @@
 #include "machine.h"
 
 #include <sys/mman.h>
-#include <ucontext.h>
 
 #include <atomic>
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <memory>
+#include <mutex>
 #include <thread>
 #include <vector>
 
 #include "runtime.h"
 
+#if defined(__x86_64__) && !defined(CAR_PORTABLE_FIBERS)
+#define CAR_OWN_SWITCH
+#else
+#include <ucontext.h>
+#endif
+
+#ifdef CAR_THREAD_SANITIZER
+#include <sanitizer/tsan_interface.h>
+#endif
+
 namespace car::machine {
 namespace {
 
-constexpr size_t kStackBytes = 64 << 10;
+// Not a power of two, or the tops of all stacks would compete for the same cache sets.
+constexpr size_t kStackBytes = (64 << 10) + 832;
 constexpr size_t kStaticSharedBytes = 4096;
 constexpr int kMultiprocessors = 32;
 
 std::atomic<uint64_t> sent_bytes[kMaxWorld];
+
+#ifdef CAR_OWN_SWITCH
+// swapcontext makes a system call for the signal mask, which costs more than most fibers' turns.
+extern "C" void car_switch_stacks(void** save, void* resume);
+asm(R"(
+  .pushsection .text
+car_switch_stacks:
+  .irp name, rbp, rbx, r12, r13, r14, r15
+  push %\name
+  .endr
+  mov %rsp, (%rdi)
+  mov %rsi, %rsp
+  .irp name, r15, r14, r13, r12, rbx, rbp
+  pop %\name
+  .endr
+  ret
+  .popsection
+)");
+
+struct Context {
+  void* top;
+
+  // The six registers, `start` to return to, and a null return address for `start` itself.
+  void prepare(char* stack, void (*start)()) {
+    void** frame = reinterpret_cast<void**>(stack + kStackBytes) - 8;
+    for (int i = 0; i < 8; ++i) frame[i] = i == 6 ? reinterpret_cast<void*>(start) : nullptr;
+    top = frame;
+  }
+
+  void switch_to(Context& next) { car_switch_stacks(&top, next.top); }
+};
+#else
+struct Context {
+  ucontext_t state;
+
+  void prepare(char* stack, void (*start)()) {
+    getcontext(&state);
+    state.uc_stack = {stack, 0, kStackBytes};
+    makecontext(&state, start, 0);
+  }
+
+  void switch_to(Context& next) { swapcontext(&state, &next.state); }
+};
+#endif
+
+// A launch's stacks. They are kept for later launches, because touching new pages is slow. Each
+// rank has its own pool, since ThreadSanitizer would take a shared lock as ordering the ranks.
+class Stacks {
+ public:
+  Stacks(uint32_t rank, size_t count) : pool_(pools_[rank]) {
+    std::lock_guard lock(pool_.mutex);
+    if (pool_.idle.size() < count) {
+      const size_t more = count - pool_.idle.size();
+      void* fresh = mmap(nullptr, more * kStackBytes, PROT_READ | PROT_WRITE,
+                         MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_STACK, -1, 0);
+      if (fresh == MAP_FAILED) fault("there is no memory for the threads' stacks");
+      for (size_t i = 0; i < more; ++i) {
+        pool_.idle.push_back(static_cast<char*>(fresh) + i * kStackBytes);
+      }
+    }
+    held_.assign(pool_.idle.end() - count, pool_.idle.end());
+    pool_.idle.resize(pool_.idle.size() - count);
+  }
+
+  ~Stacks() {
+    std::lock_guard lock(pool_.mutex);
+    pool_.idle.insert(pool_.idle.end(), held_.begin(), held_.end());
+  }
+
+  char* const* from(size_t first) const { return held_.data() + first; }
+
+ private:
+  struct Pool {
+    std::mutex mutex;
+    std::vector<char*> idle;
+  };
+
+  static inline Pool* const pools_ = new Pool[kMaxWorld];  // launches may outlive static objects
+  Pool& pool_;
+  std::vector<char*> held_;
+};
+
+// A warp as a thread of its own to ThreadSanitizer, so that taking turns orders nothing.
+#ifdef CAR_THREAD_SANITIZER
+class Identity {
+ public:
+  // A rank keeps its identities for good: one that passed to another rank would order the two.
+  void take(uint32_t rank, size_t warp) {
+    static void* kept[kMaxWorld][kMultiprocessors * 2048 / kWarp];
+    if (!kept[rank][warp]) kept[rank][warp] = __tsan_create_fiber(0);
+    own_ = kept[rank][warp];
+    publish(&own_);
+    enter();
+    observe(&own_);
+    leave();
+  }
+
+  ~Identity() {
+    enter();
+    publish(&own_);
+    leave();
+    observe(&own_);
+  }
+
+  // A synchronising switch leaves history in the OS thread's stack, which other ranks reuse.
+  void enter() { __tsan_switch_to_fiber(own_, __tsan_switch_to_fiber_no_sync); }
+  void leave() { __tsan_switch_to_fiber(outer_, __tsan_switch_to_fiber_no_sync); }
+
+ private:
+  void* const outer_ = __tsan_get_current_fiber();
+  void* own_ = nullptr;
+};
+#else
+struct Identity {
+  void take(uint32_t, size_t) {}
+  void enter() {}
+  void leave() {}
+};
+#endif
 
 struct Barrier {
   uint32_t arrived = 0, passed = 0;
@@ -30,7 +161,7 @@ struct Barrier {
 };
 
 struct Fiber {
-  ucontext_t context;
+  Context context;
   Place place;
   const uint32_t* blocked_on = nullptr;  // runs again once this differs from `blocked_at`
   uint32_t blocked_at = 0;
@@ -39,7 +170,8 @@ struct Fiber {
 
 class Cluster {
  public:
-  Cluster(const Kernel& kernel, const runtime::Grid& grid, const Params& params)
+  Cluster(const Kernel& kernel, const runtime::Grid& grid, const Params& params,
+          char* const* stacks)
       : kernel_(kernel),
         grid_(grid),
         params(params),
@@ -48,14 +180,11 @@ class Cluster {
         blocks(grid.cluster),
         block_bytes(kStaticSharedBytes + grid.shared_bytes),
         memory(block_bytes * grid.cluster, char(0xA5)),
-        stacks_(
-            static_cast<char*>(mmap(nullptr, fibers.size() * kStackBytes, PROT_READ | PROT_WRITE,
-                                    MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0))) {}
-  ~Cluster() { munmap(stacks_, fibers.size() * kStackBytes); }
+        stacks_(stacks) {}
 
   void run(uint32_t team, uint32_t rank_in_launch);
 
-  void yield() { swapcontext(&current->context, &scheduler_); }
+  void yield() { current->context.switch_to(scheduler_); }
 
   void wait_until_changed(const uint32_t& word, uint32_t from) {
     current->blocked_on = &word;
@@ -93,8 +222,8 @@ class Cluster {
   bool paused = false;
 
  private:
-  char* const stacks_;
-  ucontext_t scheduler_;
+  char* const* const stacks_;
+  Context scheduler_;
 };
 
 thread_local Cluster* cluster;
@@ -113,16 +242,21 @@ void Cluster::run(uint32_t team, uint32_t rank_in_launch) {
     Fiber& fiber = fibers[i] = {};
     fiber.place = {i % threads, threads, team * grid_.cluster + i / threads, uint32_t(grid_.blocks),
                    rank_in_launch};
-    getcontext(&fiber.context);
-    fiber.context.uc_stack = {stacks_ + i * kStackBytes, 0, kStackBytes};
-    makecontext(&fiber.context, start, 0);
+    fiber.context.prepare(stacks_[i], start);
+  }
+  std::vector<Identity> identities(warps.size());
+  for (size_t i = 0; i < warps.size(); ++i) {
+    identities[i].take(params.peers.rank + rank_in_launch, team * warps.size() + i);
   }
   for (size_t left = fibers.size(); left;) {
     bool ran = paused = false;
     for (Fiber& fiber : fibers) {
       if (fiber.done || (fiber.blocked_on && *fiber.blocked_on == fiber.blocked_at)) continue;
       current = &fiber;
-      swapcontext(&scheduler_, &fiber.context);
+      Identity& warp = identities[index() / kWarp];
+      warp.enter();
+      scheduler_.switch_to(fiber.context);
+      warp.leave();
       ran = true;
       left -= fiber.done;
     }
@@ -134,17 +268,27 @@ void Cluster::run(uint32_t team, uint32_t rank_in_launch) {
 void run(const Kernel& kernel, const runtime::Grid& grid, const Params& params) {
   if (grid.threads % kWarp || grid.threads > kernel.max_threads) fault("a bad block size");
   const int teams = grid.blocks / grid.cluster;
+  const size_t fibers = grid.threads * grid.cluster;
   if (kernel.key.exchange == ExchangeKind::kNone) {
-    Cluster one(kernel, grid, params);
+    const Stacks stacks(0, fibers);
+    Cluster one(kernel, grid, params, stacks.from(0));
     for (int team = 0; team < teams; ++team) one.run(team, 0);
     return;
   }
   const int resident = kMultiprocessors * kernel.resident_threads;
   if (grid.blocks * grid.ranks * grid.threads > resident) fault("the grid is not co-resident");
+  const Stacks stacks(params.peers.rank, fibers * teams * grid.ranks);
+  if (before_kernel) before_kernel(params);
   std::vector<std::jthread> threads;
   for (int i = 0; i < teams * grid.ranks; ++i) {
-    threads.emplace_back([&, i] { Cluster(kernel, grid, params).run(i % teams, i / teams); });
+    threads.emplace_back([&, i] {
+      // On the heap, where ThreadSanitizer forgets a barrier's history when it is freed.
+      std::make_unique<Cluster>(kernel, grid, params, stacks.from(i * fibers))
+          ->run(i % teams, i / teams);
+    });
   }
+  threads.clear();
+  if (after_kernel) after_kernel(params);
 }
 
 // Launches that have not finished, on the null stream and on any.
@@ -155,6 +299,17 @@ void wait_for_zero(const std::atomic<int>& count) {
 }
 
 }  // namespace
+
+void (*before_kernel)(const Params&);
+void (*after_kernel)(const Params&);
+
+#ifdef CAR_THREAD_SANITIZER
+void publish(const void* token) { __tsan_release(const_cast<void*>(token)); }
+void observe(const void* token) { __tsan_acquire(const_cast<void*>(token)); }
+#else
+void publish(const void*) {}
+void observe(const void*) {}
+#endif
 
 const Place& place() { return cluster->current->place; }
 
@@ -170,15 +325,21 @@ bool any_in_block(bool condition) {
   Barrier& block = cluster->blocks[cluster->block()];
   uint32_t& any = block.values[block.passed & 1][0];
   any = (block.arrived && any) || condition;
+  publish(&any);
   cluster->pass(block, place().threads);
+  observe(&any);
   return any;
 }
 
 void cluster_arrive() {
+  publish(&cluster->everyone);
   if (++cluster->everyone.arrived == cluster->fibers.size()) ++cluster->everyone.passed;
 }
 
-void cluster_wait() { cluster->wait_until_changed(cluster->everyone.passed, 0); }
+void cluster_wait() {
+  cluster->wait_until_changed(cluster->everyone.passed, 0);
+  observe(&cluster->everyone);
+}
 
 void pause() {
   cluster->paused = true;

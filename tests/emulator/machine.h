@@ -31,6 +31,15 @@ char* in_block(const void* address, int block);
 // Called before every store to memory that peers share, to count what crosses a link.
 void note_store(const void* address, int bytes);
 
+// Tell ThreadSanitizer that what a warp did before `publish` precedes what another does after
+// `observe` of the same token. Without it they do nothing.
+void publish(const void* token);
+void observe(const void* token);
+
+// If set, the launching thread calls these around each kernel.
+extern void (*before_kernel)(const Params&);
+extern void (*after_kernel)(const Params&);
+
 [[noreturn]] void fault(const char* what);
 
 }  // namespace car::machine

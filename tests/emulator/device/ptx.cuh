@@ -96,18 +96,24 @@ std::atomic_ref<V> shared(const V* at) {
   return std::atomic_ref(*const_cast<V*>(at));
 }
 
-inline Word load_relaxed_if(bool wanted, const char* from, Word w = {}) {
-  for (int i = 0; wanted && i < 4; ++i) {
-    const auto* parts = reinterpret_cast<const uint32_t*>(aligned(from, kWordBytes));
-    w[i] = shared(parts + i).load(std::memory_order_relaxed);
+#ifdef CAR_THREAD_SANITIZER
+// tests/host/torn_memory.cc has these.
+Word load_torn(const char* from);
+void store_torn(char* to, Word w);
+uint64_t load_relaxed(const uint64_t* from);
+uint64_t load_acquire(const uint64_t* from);
+void store_relaxed(uint64_t* to, uint64_t v);
+void store_release(uint64_t* to, uint64_t v);
+#else
+inline Word load_torn(const char* from) {
+  Word w;
+  for (int i = 0; i < 4; ++i) {
+    w[i] = shared(reinterpret_cast<const uint32_t*>(from) + i).load(std::memory_order_relaxed);
   }
   return w;
 }
 
-template <Evict kEvict = Evict::kNormally>
-void store_relaxed_if(bool wanted, char* to, Word w) {
-  if (!wanted) return;
-  machine::note_store(aligned(to, kWordBytes), kWordBytes);
+inline void store_torn(char* to, Word w) {
   for (int i = 0; i < 4; ++i) {
     shared(reinterpret_cast<uint32_t*>(to) + i).store(w[i], std::memory_order_relaxed);
   }
@@ -115,10 +121,6 @@ void store_relaxed_if(bool wanted, char* to, Word w) {
 
 inline uint64_t load_relaxed(const uint64_t* from) {
   return shared(from).load(std::memory_order_relaxed);
-}
-
-inline Array<uint64_t, 2> load_relaxed_pair(const uint64_t* from) {
-  return {{load_relaxed(from), load_relaxed(from + 1)}};
 }
 
 inline uint64_t load_acquire(const uint64_t* from) {
@@ -131,6 +133,22 @@ inline void store_relaxed(uint64_t* to, uint64_t v) {
 
 inline void store_release(uint64_t* to, uint64_t v) {
   shared(to).store(v, std::memory_order_release);
+}
+#endif
+
+inline Word load_relaxed_if(bool wanted, const char* from, Word w = {}) {
+  return wanted ? load_torn(aligned(from, kWordBytes)) : w;
+}
+
+template <Evict kEvict = Evict::kNormally>
+void store_relaxed_if(bool wanted, char* to, Word w) {
+  if (!wanted) return;
+  machine::note_store(aligned(to, kWordBytes), kWordBytes);
+  store_torn(to, w);
+}
+
+inline Array<uint64_t, 2> load_relaxed_pair(const uint64_t* from) {
+  return {{load_relaxed(from), load_relaxed(from + 1)}};
 }
 
 inline void atomic_add(uint64_t* to, uint64_t v) {
@@ -152,7 +170,12 @@ inline uint64_t nanoseconds() {
 }
 
 inline void pause() { machine::pause(); }
+#ifdef CAR_THREAD_SANITIZER
+// As on a GPU. A check reads the headers too, and would cover up for a wait that does not.
+constexpr uint32_t kPollsPerCheck = 1024;
+#else
 constexpr uint32_t kPollsPerCheck = 8;
+#endif
 
 inline void multicast_store(char*, Word) { machine::fault("there is no switch"); }
 
@@ -170,7 +193,8 @@ struct Mailbox {
   int bytes_due;
   bool expecting, parity;
 
-  void count(int bytes) {
+  [[gnu::no_sanitize_thread]] void count(int bytes) {
+    machine::publish(&bytes_due);
     bytes_due += bytes;
     if (!expecting || bytes_due != 0) return;
     expecting = false;
@@ -182,7 +206,7 @@ inline void open_mailbox(Mailbox* box) { *box = {}; }
 inline void cluster_arrive() { machine::cluster_arrive(); }
 inline void cluster_wait() { machine::cluster_wait(); }
 
-inline void expect_mail(Mailbox* box, int bytes) {
+[[gnu::no_sanitize_thread]] inline void expect_mail(Mailbox* box, int bytes) {
   box->expecting = true;
   box->count(bytes);
 }
@@ -192,6 +216,10 @@ inline void post(int to, uint32_t* slot, Mailbox* box, uint32_t v) {
   reinterpret_cast<Mailbox*>(machine::in_block(box, to))->count(-4);
 }
 
-inline bool mail_arrived(Mailbox* box, uint32_t parity) { return box->parity != parity; }
+[[gnu::no_sanitize_thread]] inline bool mail_arrived(Mailbox* box, uint32_t parity) {
+  if (box->parity == parity) return false;
+  machine::observe(&box->bytes_due);
+  return true;
+}
 
 }  // namespace car::ptx
