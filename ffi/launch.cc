@@ -172,7 +172,8 @@ class Chooser {
     if (local()) {
       f.teams = kLocalPieceRows;
     } else {
-      const int each = general ? 1 : std::min(8, f.kernel->resident_threads / f.threads);
+      const int each =
+          general ? 1 : std::min(limits_.blocks_each, f.kernel->resident_threads / f.threads);
       const int blocks = std::min(kMaxBlocks, limits_.multiprocessors * each);
       // Multiprocessors come in pairs. A larger cluster needs neighbours, which leaves some unused.
       f.teams = (shape.cluster > 2 ? blocks * 3 / 4 : blocks) / shape.cluster;

@@ -28,6 +28,7 @@ struct Limits {
   int multiprocessors;  // that one rank's blocks may fill
   bool clusters;
   bool dependent_launch;
+  int blocks_each = 8;  // the most on one multiprocessor
 };
 
 // How threads cover a row. Benchmarks pass their own to sweep it.

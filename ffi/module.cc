@@ -20,8 +20,9 @@ nb::dict capsules(std::initializer_list<std::pair<const char*, void*>> pointers)
 }
 
 Group* make_group(uintptr_t base, uint32_t world, uint32_t size, int multiprocessors, bool clusters,
-                  bool dependent_launch, bool stacked) {
-  return new Group(base, world, size, {multiprocessors, clusters, dependent_launch}, stacked);
+                  bool dependent_launch, int blocks_each, bool stacked) {
+  return new Group(base, world, size, {multiprocessors, clusters, dependent_launch, blocks_each},
+                   stacked);
 }
 
 // Each member is (device ordinal, rank, partition id).
@@ -58,7 +59,7 @@ NB_MODULE(_ffi, m) {
   m.def("refuse", registry::refuse);
   m.def("allow_dependent_launch", [](bool on) { registry::dependent_launch_allowed() = on; });
   m.def("make_group", make_group, "base"_a, "world"_a, "size"_a, "multiprocessors"_a, "clusters"_a,
-        "dependent_launch"_a, "stacked"_a, nb::rv_policy::reference);
+        "dependent_launch"_a, "blocks_each"_a, "stacked"_a, nb::rv_policy::reference);
 
   nb::class_<Group>(m, "Group")
       .def("reset", &Group::reset, may_block)

@@ -29,6 +29,7 @@ class Geometry:
     multiprocessors: int
     clusters: bool
     dependent_launch: bool
+    blocks_each: int
     stacked: bool
 
 

@@ -179,6 +179,9 @@ class Setup:
             clusters=hopper,
             # A kernel that starts early could take the room that another rank's launch needs.
             dependent_launch=hopper and launches == 1,
+            # So could small blocks, spread over every multiprocessor: a late rank's earlier kernels
+            # may need an empty one.
+            blocks_each=8 if launches == 1 else 1,
             stacked=self._groups.stacked,
         )
 
