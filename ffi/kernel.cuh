@@ -50,7 +50,7 @@ constexpr Dtype kDtypeOf = std::is_same_v<T, float>    ? Dtype::kFloat32
 
 // Adds one kernel for each of the dtypes Ts. A later one is preferred where several fit a call.
 template <template <class> class Exchange, int K, unsigned kFeatures, Rows kRows, int kWorld = 0,
-          int kThreads = (K == 4 ? 256 : 512), int kResident = 512>
+          int kThreads = (K == 4 ? 256 : 512), int kResident = kThreads>
 struct Instances {
   template <class... Ts>
   static void add(KernelTable& table) {

@@ -24,6 +24,12 @@
 
 namespace car::ptx {
 
+#if __CUDA_ARCH__ >= 1000
+constexpr bool kBlackwell = true;
+#else
+constexpr bool kBlackwell = false;
+#endif
+
 // Where a thread is.
 
 CAR_DEVICE uint32_t thread() { return threadIdx.x; }

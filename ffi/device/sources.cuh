@@ -40,8 +40,12 @@ template <class C, class Meanwhile>
 CAR_DEVICE typename C::Words sum_experts(const Params& p, const Part<C>& part,
                                          Meanwhile meanwhile) {
   using T = typename C::T;
-  // This many rows are in flight at once. Lane i fetches the term of the i-th for the whole warp.
-  constexpr int kBatch = C::kGeneral || C::K == 4 ? 1 : C::K == 1 ? 8 : C::kHasRare ? 2 : 4;
+  // As many rows are in flight as fit the registers. Lane i fetches the term of the i-th for the
+  // whole warp.
+  constexpr int kBatch = C::kGeneral || C::K == 4         ? 1
+                         : C::K == 1                      ? 8
+                         : C::kHasRare || ptx::kBlackwell ? 2
+                                                          : 4;
   const Experts& e = p.experts;
   const int count = ptx::load_part_if(e.count.data, own(e.count), e.k);
   const int terms = count < e.k ? count : e.k;
@@ -52,7 +56,8 @@ CAR_DEVICE typename C::Words sum_experts(const Params& p, const Part<C>& part,
   constexpr uint32_t kNoRow = ~0u;
 
   typename C::Floats total{};
-  const typename C::Words shared = part.load(e.shared);
+  // With more vectors there are no registers in which it could wait.
+  typename C::Words shared = C::K == 1 ? part.load(e.shared) : typename C::Words{};
   int first = 0;
   CAR_NO_UNROLL
   do {
@@ -83,6 +88,7 @@ CAR_DEVICE typename C::Words sum_experts(const Params& p, const Part<C>& part,
     }
     first += kBatch;
   } while (first < terms);
+  if (C::K != 1) shared = part.load(e.shared);
 
   CAR_UNROLL
   for (int k = 0; k < C::K; ++k) {

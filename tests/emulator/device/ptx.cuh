@@ -23,6 +23,8 @@
 
 namespace car::ptx {
 
+constexpr bool kBlackwell = false;
+
 inline uint32_t thread() { return machine::place().thread; }
 inline uint32_t threads() { return machine::place().threads; }
 inline uint32_t block() { return machine::place().block; }
