@@ -58,6 +58,8 @@ def private_mps():
     # The folder holds sockets, whose paths must be short.
     with tempfile.TemporaryDirectory(prefix="mps", dir="/tmp", ignore_cleanup_errors=True) as home:
         variables = {"CUDA_MPS_PIPE_DIRECTORY": home, "CUDA_MPS_LOG_DIRECTORY": home}
+        # With its own dependent launches, even pure XLA code goes wrong when MPS is preempted.
+        variables["XLA_FLAGS"] = f"{os.getenv('XLA_FLAGS', '')} --xla_gpu_enable_pdl=false".strip()
         # The daemon looks for its server on PATH.
         path = os.pathsep.join([places[0], os.path.dirname(control)])
         log = Path(home, "output")
