@@ -37,8 +37,10 @@ def gather_ranks(x: jax.Array, axes: tuple[Hashable, ...]) -> jax.Array:
     if dtype.itemsize == 1 and jnp.issubdtype(dtype, jnp.floating):
         parts = parts.view(jnp.uint8)
     for axis in reversed(axes):
-        to = "invarying" if axis in manual and _compat.check_vma.value else "varying"
-        parts = lax.all_gather(parts, axis, tiled=True, to=to)
+        typed = axis in manual and _compat.check_vma.value
+        if typed and axis not in jax.typeof(parts).manual_axis_type.varying:
+            parts = lax.pcast(parts, axis, to="varying")
+        parts = lax.all_gather(parts, axis, tiled=True, to="invarying" if typed else "varying")
     return (parts if parts.dtype == dtype else parts.view(dtype)).astype(x.dtype)
 
 
