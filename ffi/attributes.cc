@@ -191,7 +191,7 @@ class Attributes::Binder {
     const int64_t each = gathers ? columns : elements, outputs = count(kX) / each;
     const int64_t k = gathers ? count(kExpertIndices) / rows : outputs;
     require(count(kX) / columns <= INT32_MAX && k <= INT32_MAX / 2, "there are too many experts");
-    e.outputs = outputs;
+    e.rows = count(kX) / columns;
     e.k = k;
     p.x = tensor(kX, dtype, outputs * each);
     const int64_t weights = gathers ? k * rows : std::max(k * rows, count(kExpertWeights));

@@ -12,6 +12,8 @@ template <template <class> class Exchange, class C, int kThreads, int kResident>
 CAR_KERNEL(kThreads, kResident / kThreads)
 void fused_kernel(const CAR_CONSTANT Params p) {
   Team<C> team(p);
+  constexpr bool kSendsFirst = Exchange<C>::kSendsFirst, kOpensLate = kSendsFirst && C::kOneRow;
+  if (!kOpensLate) team.open();
   Exchange<C> exchange(p, team);
   ptx::wait_for_earlier_kernels();
   // XLA's own kernels take this offer too, and their waiting blocks can fill a GPU that ranks
@@ -22,8 +24,10 @@ void fused_kernel(const CAR_CONSTANT Params p) {
     team.start_visit();
     const bool finishes = exchange.finishes(slot);
     Epilogue<C> epilogue(p, team, exchange.row(slot), exchange.residual_row(slot));
-    if (finishes) epilogue.prefetch();
+    if (!kSendsFirst && finishes) epilogue.prefetch();
     exchange.before(slot);
+    if (kSendsFirst) epilogue.prefetch();
+    if (kOpensLate) team.open();
     if (finishes) {
       epilogue.run([&](const Part<C>& part) { return exchange.sum(slot, part); },
                    [&] { exchange.release(slot); });

@@ -13,9 +13,10 @@ namespace car {
 enum Features : unsigned {
   kSlim = 0,
   kBlockScales = 1,  // NVFP4 and MXFP8
-  kExperts = 2,
-  kRare = 4,  // float32, a bias, a second norm, DynamicFP8 and multicast
-  kFull = 7,
+  kExpertSum = 2,
+  kExpertGather = 4,
+  kRare = 8,  // float32, a bias, a second norm, DynamicFP8 and multicast
+  kFull = 15,
 };
 
 // How a kernel holds a row, and how many it takes.

@@ -46,11 +46,12 @@ class Candidates {
                       p.peers.multicast;
     const bool blocks = p.quant == Quant::kNvFp4 || p.quant == Quant::kMxFp8;
     const unsigned needed = (rare ? kRare : kSlim) | (blocks ? kBlockScales : kSlim) |
-                            (p.source != SourceKind::kPlain ? kExperts : kSlim);
+                            (p.source == SourceKind::kExpertSum ? kExpertSum : kSlim) |
+                            (p.source == SourceKind::kExpertGather ? kExpertGather : kSlim);
     for (const Kernel& kernel : kernel_table()) {
       const KernelKey& key = kernel.key;
       if (key.exchange != call.exchange || key.dtype != call.dtype || needed & ~key.features ||
-          (key.features != kFull && (key.features ^ needed) & kExperts) ||
+          (key.features != kFull && (key.features ^ needed) & (kExpertSum | kExpertGather)) ||
           (key.world && uint32_t(key.world) != p.peers.world)) {
         continue;
       }
@@ -128,13 +129,19 @@ class Chooser {
     const Fit general = fit({usual_vectors(call_), 1}, Rows::kGeneral);
     if (!is_aligned(p_, values_per_word(call_)) || p_.scale_scope == ScaleScope::kAny)
       return general;
+    const bool one_shot = call_.exchange == ExchangeKind::kOneShot;
     const int64_t rows = p_.total_rows;
     const int warps = ceil_div(p_.columns, values_per_word(call_) * kWarpThreads);
 
     // Few rows are a race against latency: one vector a thread, and four warps a multiprocessor.
     int spread = limits_.clusters ? kMaxCluster : 1;
-    while (spread > 1 && (warps < 4 * spread - 3 || rows * spread > limits_.multiprocessors)) {
-      spread /= 2;
+    auto is_thin = [&] { return one_shot ? warps <= 2 * spread : warps < 4 * spread - 3; };
+    while (spread > 1 && (is_thin() || rows * spread > limits_.multiprocessors)) spread /= 2;
+    // Once warps queue for a multiprocessor, fewer and wider ones have less to issue in all.
+    if (one_shot && warps > (p_.source == SourceKind::kPlain ? 8 : 4) * spread) {
+      for (int vectors : {2, kMostVectors}) {
+        if (Fit f = most_even(vectors); f.teams) return f;
+      }
     }
     if (!local() || (rows <= limits_.multiprocessors && warps <= 8 * spread)) {
       if (Fit f = smallest_cluster(1, spread, rows); f.teams) return f;
@@ -158,6 +165,22 @@ class Chooser {
       if (Fit f = fit({vectors, cluster}); f.teams >= least_teams) return f;
     }
     return {};
+  }
+
+  // The teams of a one-row kernel that leave the busiest multiprocessor the fewest threads.
+  Fit most_even(int vectors) const {
+    Fit best;
+    int64_t least = INT64_MAX;
+    for (int cluster = 1; cluster <= kMaxCluster; cluster *= 2) {
+      const Fit f = fit({vectors, cluster}, Rows::kOne);
+      if (f.teams < p_.total_rows || f.kernel->key.rows != Rows::kOne) continue;
+      if (best.teams && f.threads < 4 * kWarpThreads) break;
+      const int64_t blocks = ceil_div(int64_t(p_.total_rows) * cluster, limits_.multiprocessors);
+      if (blocks * f.threads > least) continue;
+      best = f;
+      least = blocks * f.threads;
+    }
+    return best;
   }
 
   Fit fit(Shape shape, Rows rows) const {

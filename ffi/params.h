@@ -78,7 +78,7 @@ struct Peers {
 
 struct Experts {
   Tensor weights, count, indices, shared;
-  uint32_t outputs;  // the first dimension of x
+  uint32_t rows;  // of x, over all of its leading dimensions
   int k;
   bool float_weights;
 };

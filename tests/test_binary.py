@@ -15,7 +15,7 @@ EXCHANGES = ("OneShot", "OneShotPull", "TwoShot", "SwitchTwoShot")
 EXCHANGES += ("Fp8Wire", "Sharded", "ShardedFp8")
 DTYPES = {"13__nv_bfloat16": "BF16", "6__half": "F16", "f": "F32"}
 # Features and Rows in ffi/kernel_table.h.
-SLIM, FULL = 0, 7
+SLIM, FULL = 0, 15
 ONE_ROW, MANY_ROWS = 0, 1
 HOPPER, BLACKWELL = 90, 100
 SYMBOL = re.compile(

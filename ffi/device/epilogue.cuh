@@ -93,8 +93,12 @@ class Epilogue {
         for (int k = 0; k < C::K; ++k) part.store(p_.out_residual, k, sum[k]);
         return;
       }
-      Floats s = with_bias(part, sum);
-      keep(part, sandwich ? s : with_residual(part, s), squares);
+      if constexpr (C::kHasRare) {
+        Floats s = with_bias(part, sum);
+        keep(part, sandwich ? s : with_residual(part, s), squares);
+      } else {
+        keep(part, with_packed_residual(part, sum), squares);
+      }
     });
     if (!p_.norm) return meanwhile();
 
@@ -177,6 +181,18 @@ class Epilogue {
       s[k] = store_residual(part, k, s[k]);
     }
     return s;
+  }
+
+  // The same in a third of the instructions, where the sum and the residual both have T.
+  CAR_DEVICE Floats with_packed_residual(const Part<C>& part, const typename C::Words& sum) const {
+    const typename C::Words words = rounded_sum<C>(sum, residual_.words());
+    Floats z;
+    CAR_UNROLL
+    for (int k = 0; k < C::K; ++k) {
+      part.in_row(residual_row_).store(p_.out_residual, k, words[k]);
+      z[k] = unpack<T>(words[k]);
+    }
+    return z;
   }
 
   CAR_DEVICE void keep(const Part<C>& part, const Floats& v, Squares& squares) {

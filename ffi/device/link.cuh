@@ -37,21 +37,31 @@ class Link {
     return kControlBytes + 2 * peers_.lamport_bytes + (epoch_ & 1 ? peers_.staging_bytes : 0);
   }
 
-  // Reads the epoch and sends the headers. It does nothing after the first time.
-  CAR_DEVICE void open() {
+  // What a call finds as it starts.
+  struct Start {
+    Array<uint64_t, 2> counter_and_failure;
+    uint32_t expected_epoch, partition;
+  };
+
+  // Apart from `open`, so that these loads can travel with others.
+  CAR_DEVICE Start load_start() const {
+    if (opened_) return {};
+    Control* own = control(rank());
+    return {ptx::load_relaxed_pair(&own->counter),
+            ptx::load_part_if(announces(), &own->expected_epoch, 0),
+            ptx::load_part_if(announces() && peers_.partition, peers_.partition,
+                              peers_.expected_partition)};
+  }
+
+  // Takes the epoch and sends the headers. It does nothing after the first time.
+  CAR_DEVICE void open(const Start& start) {
     if (opened_) return;
     opened_ = true;
-    const bool announces = ptx::block() == 0 && ptx::thread() < world();
-    Control* own = control(rank());
-    const Array<uint64_t, 2> state = ptx::load_relaxed_pair(&own->counter);
-    const uint32_t expected = ptx::load_part_if(announces, &own->expected_epoch, 0);
-    const uint32_t partition = ptx::load_part_if(announces && peers_.partition, peers_.partition,
-                                                 peers_.expected_partition);
-    epoch_ = state[0] >> kEpochShift;
-    failed_ = ptx::any_lane(state[1] != 0);
-    if (!announces) return;
-    const bool misplaced = partition != peers_.expected_partition;
-    if (CAR_UNLIKELY(failed_ || misplaced || expected != uint32_t(epoch_))) {
+    epoch_ = start.counter_and_failure[0] >> kEpochShift;
+    failed_ = ptx::any_lane(start.counter_and_failure[1] != 0);
+    if (!announces()) return;
+    const bool misplaced = start.partition != peers_.expected_partition;
+    if (CAR_UNLIKELY(failed_ || misplaced || start.expected_epoch != uint32_t(epoch_))) {
       // An earlier failure takes precedence, and the host may not have heard of it yet.
       const FailureKind kind = misplaced ? FailureKind::kMisplaced : FailureKind::kOverlapped;
       if (ptx::thread() == 0) report_failure(peers_, kind, rank(), 0);
@@ -96,6 +106,7 @@ class Link {
   }
 
  private:
+  CAR_DEVICE bool announces() const { return ptx::block() == 0 && ptx::thread() < world(); }
   CAR_DEVICE uint64_t header() const { return epoch_ << 32 | peers_.fingerprint; }
 
   const Peers& peers_;

@@ -71,6 +71,14 @@ CAR_DEVICE float divide(float a, float b) { return __fdiv_rn(a, b); }
 CAR_DEVICE float reciprocal(float a) { return __frcp_rn(a); }
 CAR_DEVICE float inverse_root(float a) { return rsqrtf(a); }
 
+// Adds two pairs of 16-bit floats.
+template <class T>
+CAR_DEVICE uint32_t add_pairs(uint32_t a, uint32_t b) {
+  static_assert(sizeof(T) == 2);
+  using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
+  return bits_as<uint32_t>(__hadd2_rn(bits_as<Pair>(a), bits_as<Pair>(b)));
+}
+
 #if defined(__CUDA_ARCH_FAMILY_SPECIFIC__) && __CUDA_ARCH__ >= 1000
 #define CAR_HAS_FP4_CONVERSION
 // Two e2m1 codes, with `even` in the low nibble.
@@ -87,6 +95,7 @@ CAR_DEVICE uint32_t fp4_pair(float even, float odd) {
 
 constexpr uint32_t kAllLanes = 0xFFFFFFFF;
 
+// `lane` counts modulo 32.
 CAR_DEVICE uint32_t from_lane(uint32_t v, int lane) { return __shfl_sync(kAllLanes, v, lane); }
 CAR_DEVICE uint32_t from_partner(uint32_t v, int xor_) {
   return __shfl_xor_sync(kAllLanes, v, xor_);

@@ -59,8 +59,11 @@ class Team {
   };
 
  public:
-  CAR_DEVICE explicit Team(const Params& p) : p_(p), first_(ptx::pinned(first_vector())) {
-    if (clustered() && p.norm) {
+  CAR_DEVICE explicit Team(const Params& p) : p_(p), first_(ptx::pinned(first_vector())) {}
+
+  // Once, before the first reduction.
+  CAR_DEVICE void open() {
+    if (clustered() && p_.norm) {
       if (ptx::thread() == 0) {
         for (ptx::Mailbox& box : ptx::block_memory<Memory>().mailboxes) ptx::open_mailbox(&box);
       }

@@ -19,13 +19,14 @@ struct Config {
   static constexpr int N = kValuesPerWord<T>;
   static constexpr int K = kVectors;
   static constexpr bool kHasBlockScales = kFeatures & kBlockScales;
-  static constexpr bool kHasExperts = kFeatures & kExperts;
+  static constexpr bool kHasExpertSum = kFeatures & kExpertSum;
+  static constexpr bool kHasExpertGather = kFeatures & kExpertGather;
   static constexpr bool kHasRare = kFeatures & kRare;
   static constexpr bool kOneRow = kRows == Rows::kOne;
   static constexpr bool kGeneral = kRows == Rows::kGeneral;
   // A long message passes through the cache once, and must not push out the rows that are in
-  // flight.
-  static constexpr bool kStreams = kRows == Rows::kMany;
+  // flight. An exchange takes four vectors a thread only for a long one.
+  static constexpr bool kStreams = kRows == Rows::kMany || (K == 4 && kFixedWorld != 0);
   static constexpr int kWorld = kFixedWorld;  // 0 is any
 
   using Words = Array<Word, K>;
@@ -86,6 +87,17 @@ CAR_DEVICE Array<float, N> scaled(Array<float, N> v, float factor) {
   return v;
 }
 
+// T(a + b) for a 16-bit T. float32 has over twice its bits, so a sum that is rounded to float32
+// first, as the recipe says, ends at the same value.
+template <class C>
+CAR_DEVICE typename C::Words rounded_sum(typename C::Words a, const typename C::Words& b) {
+  CAR_UNROLL
+  for (int i = 0; i < C::K * 4; ++i) {
+    a[i / 4][i % 4] = ptx::add_pairs<typename C::T>(a[i / 4][i % 4], b[i / 4][i % 4]);
+  }
+  return a;
+}
+
 // A sum's first value. Adding to -0 changes nothing, not even the sign of a zero.
 template <class C>
 CAR_DEVICE typename C::Floats empty_sum() {
@@ -129,11 +141,11 @@ CAR_DEVICE bool is_whole(const char* at, int bytes, int wanted) {
 
 // `bytes` is what is left of the row. Except in a general kernel, that is nothing, or a whole
 // aligned word.
-template <class C>
+template <class C, bool kOnce = C::kStreams>
 CAR_DEVICE Word load_masked(const char* from, int bytes) {
   if (C::kGeneral && bytes > 0 && !is_whole(from, bytes, kWordBytes))
     return load_bytes(from, bytes, 4);
-  return ptx::load_if<C::kStreams>(bytes > 0, from);
+  return ptx::load_if<kOnce>(bytes > 0, from);
 }
 
 template <class C, int kBytes = kWordBytes>
@@ -169,10 +181,16 @@ struct Part {
     return own(t) + (uint64_t(row) * row_bytes + first * kVectorBytes) + k * kWarp * kVectorBytes;
   }
 
-  // How many bytes of the row there are from vector k on. An absent tensor has none.
+  // How many bytes of the row there are from vector k on.
+  template <int kSize = sizeof(typename C::T)>
+  CAR_DEVICE int bytes(int k) const {
+    return C::kGeneral ? left(k) * kSize : valid(k) ? C::N * kSize : 0;
+  }
+
+  // An absent tensor has none.
   template <int kSize = sizeof(typename C::T)>
   CAR_DEVICE int bytes(const Tensor& t, int k) const {
-    if constexpr (C::kGeneral) return t.data ? left(k) * kSize : 0;
+    if constexpr (C::kGeneral) return t.data ? bytes<kSize>(k) : 0;
     return (t.data != nullptr) & valid(k) ? C::N * kSize : 0;
   }
 
@@ -210,6 +228,9 @@ class Operand {
   CAR_DEVICE void load_rest(const Tensor& t, bool is_float, const Part<C>& part) {
     if (wider(is_float)) high_ = load_floats(t, part, kWordBytes);
   }
+
+  // All of it, unless it is wider than T.
+  CAR_DEVICE const typename C::Words& words() const { return low_; }
 
   CAR_DEVICE Values<T> values(int k, bool is_float) const {
     if (!wider(is_float)) return unpack<T>(low_[k]);

@@ -11,7 +11,7 @@ class Linked : public Local<C> {
  public:
   CAR_DEVICE Linked(const Params& p, const Team<C>& team) : Local<C>(p, team), link_(p) {}
 
-  CAR_DEVICE void begin() { link_.open(); }
+  CAR_DEVICE void begin() { link_.open(link_.load_start()); }
   CAR_DEVICE bool finishes(int slot) const { return this->exists(slot); }
   CAR_DEVICE void end() { link_.close(); }
 

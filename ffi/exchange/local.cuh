@@ -15,6 +15,8 @@ template <class C>
 class Local {
  public:
   static constexpr ExchangeKind kKind = ExchangeKind::kNone;
+  // Whether `before` sends the slot's own row. Nothing that can wait is then done ahead of it.
+  static constexpr bool kSendsFirst = false;
 
   CAR_DEVICE Local(const Params& p, const Team<C>& team) : p_(p), team_(team) {}
 

@@ -8,7 +8,8 @@ namespace {
 template <int kWorld>
 void add_world(KernelTable& table) {
   Instances<OneShot, 1, kBlockScales, Rows::kOne, kWorld>::template add<Bf16>(table);
-  Instances<OneShot, 1, kExperts, Rows::kOne, kWorld>::template add<Bf16>(table);
+  Instances<OneShot, 1, kExpertSum, Rows::kOne, kWorld>::template add<Bf16>(table);
+  Instances<OneShot, 1, kExpertGather, Rows::kOne, kWorld>::template add<Bf16>(table);
   Instances<OneShot, 1, kSlim, Rows::kOne, kWorld>::template add<Bf16, F16>(table);
 }
 

@@ -15,7 +15,7 @@
 #include "machine.h"
 
 #define CAR_DEVICE inline
-#define CAR_COLD inline
+#define CAR_COLD static inline
 #define CAR_KERNEL(threads, blocks)
 #define CAR_CONSTANT
 #define CAR_UNROLL
@@ -54,7 +54,13 @@ inline float divide(float a, float b) { return canonical(a / b); }
 inline float reciprocal(float a) { return divide(1, a); }
 inline float inverse_root(float a) { return canonical(1 / std::sqrt(double(a))); }
 
-inline uint32_t from_lane(uint32_t v, int lane) { return machine::gather_warp(v)[lane]; }
+template <class T>
+uint32_t add_pairs(uint32_t a, uint32_t b) {
+  const auto x = bits_as<Array<T, 2>>(a), y = bits_as<Array<T, 2>>(b);
+  return bits_as<uint32_t>(Array<T, 2>{{__hadd(x[0], y[0]), __hadd(x[1], y[1])}});
+}
+
+inline uint32_t from_lane(uint32_t v, int lane) { return machine::gather_warp(v)[lane % kWarp]; }
 inline uint32_t from_partner(uint32_t v, int xor_) { return from_lane(v, thread() % kWarp ^ xor_); }
 
 inline bool any_lane(bool condition) {
