@@ -49,6 +49,7 @@ class Case:
       via: a strategy, one of `EXCHANGES`, or "local" for `rms_norm`.
       norm: False for `all_reduce`.
       source: a "bare" one has none of its optional operands.
+      experts: how many terms a source's row has.
       residual, weight, bias, pre_weight: "T", "f32" or None.
       multiprocessors, workspace_bytes: passed to `connect`.
     """
@@ -59,6 +60,7 @@ class Case:
     shape: tuple[int, ...] = (3, 256)
     norm: bool = True
     source: str = "plain"
+    experts: int = 3
     residual: str | None = "T"
     weight: str | None = "T"
     bias: str | None = None
@@ -166,11 +168,12 @@ class Case:
         return x, operands
 
     def _experts(self, rng, draw):
-        (rows, columns), experts = self.shape, 3
+        (rows, columns), experts = self.shape, self.experts
         if self.source == "bare_sum":
             return car.ExpertSum(draw(experts, rows, columns), draw(experts, rows))
         if self.source == "sum":
-            outputs, count = draw(experts, rows, columns), (np.arange(self.world) + 2) % 4
+            outputs = draw(experts, rows, columns)
+            count = (np.arange(self.world) + experts - 1) % (experts + 1)
             outputs[np.arange(experts) >= count[:, None]] = np.nan
             weights = draw(experts + 1, rows, dtype=F32)
             return car.ExpertSum(outputs, weights, count.astype(np.int32), draw(rows, columns))

@@ -258,6 +258,41 @@ def test_all_reduce_of_experts(ranks, case):
 
 @each(
     [
+        # On 8 multiprocessors these rows take 1, 2, 2 and 4 vectors a thread, and then a loop.
+        *(
+            on("one_shot", shape=(rows, 7168), multiprocessors=8, source=source, experts=experts)
+            for rows in (1, 3, 8, 13, 19)
+            for source, experts in zip(SOURCES[1:], (8, 11, 37, 5), strict=True)
+        ),
+        *(
+            Case("one_shot", world, shape=(1, 2888), source=source, experts=experts, quant="fp8")
+            for world in (3, 4, 8)
+            for source, experts in (("sum", 37), ("gather", 8))
+        ),
+        *(
+            on(via, shape=(3, columns), source=source, experts=37)
+            for via, columns in (("local", 256), ("two_shot", 256), ("one_shot", 259))
+            for source in ("sum", "gather")
+        ),
+    ],
+    everywhere=9,
+    sanitized=3,
+)
+def test_few_and_many_experts(ranks, case):
+    cases.check(case, ranks)
+
+
+@each(
+    on("one_shot", shape=(rows, 7168), source=source, experts=8)
+    for source in ("plain", "bare_sum", "gather")
+    for rows in (64, 96, 128)
+)
+def test_teams_that_fill_the_gpu(ranks, case):
+    cases.check(case, ranks)
+
+
+@each(
+    [
         *(Case(via, 1, quant="fp8") for via in ("auto", "two_shot", "fp8_wire", "xla")),
         Case("two_shot", 1, shard_residual=True),
         Case("one_shot", 1, norm=False),

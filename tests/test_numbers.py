@@ -99,6 +99,31 @@ def test_rounding_comes_after_the_sum_and_after_the_residual(ranks):
         oracle.assert_equal(name, z, holding((258, 256, 131072), 4096))
 
 
+@pytest.mark.needs(kernels=("emulated", "cuda"))
+@pytest.mark.parametrize("dtype", ["bf16", "f16"])
+@pytest.mark.parametrize("world", [2])
+def test_16_bit_additions_round_as_float32_does(ranks, way, world, dtype):
+    """Every value meets near and far ones, so there are ties, subnormals and overflows."""
+    group, rng, dtype = ranks(world), np.random.default_rng(0), cases.DTYPES[dtype]
+    every = np.arange(1 << 16, dtype=np.uint16).reshape(8, -1)
+    other, residual = (
+        every ^ rng.integers(0, 1 << 11, every.shape, np.uint16) ^ rng.permuted(every) & 0x8000
+        for _ in range(2)
+    )
+    x, residual = np.stack([every, other]).view(dtype), residual.view(dtype)
+    if way.kernels == "emulated":  # XLA's CPU threads flush float32's subnormals.
+        for values in (x, residual):
+            values[abs(f32(values)) < 2.0**-110] = 0
+
+    def fn(name, x, residual):
+        return car.all_reduce_rms_norm(x, AXIS, residual=residual, strategy=name).residual
+
+    with np.errstate(all="ignore"):
+        expected = oracle.add(oracle.ordered_sum(x).astype(dtype), residual, dtype)
+        for name, z in with_each_exact_strategy(group, fn, [x], [residual]):
+            oracle.assert_equal(name, z, expected)
+
+
 def test_round_before_weight_rounds_twice(ranks):
     """The tolerance on the norm is too wide to tell the two orders apart."""
     # The normalised values are 0.4472 and 1.3416, far from a midpoint of two bfloat16 values.
