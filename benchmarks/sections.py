@@ -99,10 +99,15 @@ class Sections:
 
     def experts(self) -> Rows:
         """XLA's sum of 8 experts and then our call, against one call. The target is 1.3."""
-        for source, rows in itertools.product(("expert_sum", "expert_gather"), (1, 8, 32, 128)):
+        sizes = (1, 2, 4, 8, 16, 32, 64, 128)
+        for source, rows in itertools.product(("expert_sum", "expert_gather"), sizes):
             work = self._work("norm", 2, rows, 7168, source=source)
-            apart = Contender(work, fused(work, xla_source=True), self._links(work, 40))
-            yield self._row({"xla_first": apart, "ours": self._ours(work)}, source)
+            # Long chains, because the two differ by less than the host's jitter in a short one.
+            contenders = {
+                name: Contender(work, fused(work, xla_source=apart), self._links(work, 192))
+                for name, apart in (("xla_first", True), ("ours", False))
+            }
+            yield self._row(contenders, source)
 
     def family(self) -> Rows:
         """Each variant against the plain fused norm, by one-shot at m=4 and two-shot at m=512."""
