@@ -58,8 +58,6 @@ def private_mps():
     # The folder holds sockets, whose paths must be short.
     with tempfile.TemporaryDirectory(prefix="mps", dir="/tmp", ignore_cleanup_errors=True) as home:
         variables = {"CUDA_MPS_PIPE_DIRECTORY": home, "CUDA_MPS_LOG_DIRECTORY": home}
-        # With its own dependent launches, even pure XLA code goes wrong when MPS is preempted.
-        variables["XLA_FLAGS"] = f"{os.getenv('XLA_FLAGS', '')} --xla_gpu_enable_pdl=false".strip()
         # The daemon looks for its server on PATH.
         path = os.pathsep.join([places[0], os.path.dirname(control)])
         log = Path(home, "output")
@@ -96,12 +94,9 @@ def process_variables(processes):
         port = listener.getsockname()[1]
     gpus = find_gpus()[0]
     for index in range(processes):
-        # Sharded autotuning would wait for the processes that sit a test out.
-        flags = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_shard_autotuning=false".strip()
         variables = {
             PROCESS_VARIABLE: json.dumps([index, processes, port, index % max(gpus, 1)]),
             "JAX_NUM_CPU_DEVICES": "1",
-            "XLA_FLAGS": flags,
             "no_grpc_proxy": "127.0.0.1",
         }
         if 0 < gpus < processes:
@@ -132,6 +127,17 @@ def join(**options):
     )
 
 
+def _xla_flags(processes, mps):
+    flags = os.environ.get("XLA_FLAGS", "").split()
+    if processes:
+        # Sharded autotuning would wait for the processes that sit a test out.
+        flags.append("--xla_gpu_shard_autotuning=false")
+    if mps:
+        # With its own dependent launches, even pure XLA code goes wrong when MPS is preempted.
+        flags.append("--xla_gpu_enable_pdl=false")
+    return " ".join(flags)
+
+
 def _kill(child):
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(child.pid, signal.SIGKILL)
@@ -160,6 +166,7 @@ def launch(command, *, processes=0, devices=0, mps=False, timeout=600, grace=10,
             shared |= many_devices.build(folder, find_gpus()[1], devices)
         if mps:
             shared |= cleanup.enter_context(private_mps())
+        shared["XLA_FLAGS"] = _xla_flags(processes, mps)
         children = []
         for index, own in enumerate(process_variables(processes) if processes else [{}]):
             with (folder / f"{index}.log").open("w") as log:
