@@ -68,8 +68,9 @@ def _on_gpu(name, lane, ranks, *arguments, workers=1, wrapper=(), variables=(), 
 
 
 def gpu_jobs(cores, gpus):
-    # The test of 2^31 elements takes 22 GB, which XLA would round up and keep from the other ways.
-    share = {"XLA_PYTHON_CLIENT_MEM_FRACTION": os.getenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.35")}
+    # The test of 2^31 elements takes 22 GB on top of what XLA's pool already holds. The rest of an
+    # 80 GB card is for the other ways.
+    share = {"XLA_PYTHON_CLIENT_MEM_FRACTION": os.getenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.6")}
     vmap = _on_gpu("vmap", "vmap", "vmap", workers=min(max(cores // 2, 1), 7), variables=share)
     if gpus > 1:
         processes = _on_gpu("processes", "gpus", "processes", processes=min(gpus, 4))
