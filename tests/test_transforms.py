@@ -161,7 +161,7 @@ def test_a_batch_outside_the_ranks(way, compiled):
     over_ranks = jax.vmap(fused, (0, None, None), axis_name=AXIS)
     fn = jax.vmap(over_ranks, (1, 0, None), 1)
     with kernels_on(way, car.connect_vmap(4, timeout=TIMEOUT)):
-        out = (jax.jit(fn) if compiled else fn)(x, residual, weight)
+        out = jax.block_until_ready((jax.jit(fn) if compiled else fn)(x, residual, weight))
     for rank in range(4):
         check(jax.tree.map(lambda a, rank=rank: a[rank], out), x, residual, weight)
 
@@ -199,6 +199,7 @@ def test_results_are_replicated(way, compiled, kind, check_vma):
 
     with connected(way, mesh), jax.set_mesh(mesh):
         out = (jax.jit(fn) if compiled else fn)(jax.device_put(x, P(AXIS)), residual, weight)
+        jax.block_until_ready(out)
     check(out, x, residual, weight)
     oracle.check_quant(car.MXFP8(), *map(np.asarray, (out.norm, out.quant, out.scales)))
 
@@ -296,7 +297,7 @@ def test_the_residual_is_overwritten_only_if_donated(way, donate):
     )
     given = jax.device_put(residual, NamedSharding(mesh, P()), may_alias=False)
     with connected(way, mesh):
-        out = jax.jit(fn, donate_argnums=(1,) * donate)(x, given, weight)
+        out = jax.block_until_ready(jax.jit(fn, donate_argnums=(1,) * donate)(x, given, weight))
     check(out, x, residual, weight)
     assert given.is_deleted() == donate
     if not donate:
