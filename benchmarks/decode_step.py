@@ -17,8 +17,10 @@ from jax import Array
 import jax_custom_ar as car
 from examples import llama
 from examples.ranks import AXIS, SPLIT, WHOLE, Ranks
-from jax_custom_ar._cli import arguments, chains, machine, text
-from jax_custom_ar._cli.workloads import WrongResult, gaussian, relative_error
+from jax_custom_ar._base import _text
+from jax_custom_ar._cli import arguments
+from jax_custom_ar._measure import chains, machine
+from jax_custom_ar._measure.workloads import WrongResult, gaussian, relative_error
 
 # The vocabulary is small, so that the layers make up the step.
 LLAMA_3_8B = llama.Config(
@@ -132,7 +134,7 @@ def main(argv: list[str] | None = None) -> None:
         ]
         for name, r in found.items()
     ]
-    print(text.table(["form", "us a step", "over fused", "launches", "logits' error"], lines))
+    print(_text.table(["form", "us a step", "over fused", "launches", "logits' error"], lines))
     if ranks.mesh is None:
         print(
             "The ranks share one device, so no link is timed. The second row is like for like:\n"

@@ -12,8 +12,9 @@ from pathlib import Path
 
 import numpy as np
 
-from jax_custom_ar._cost_model import Line, predict_us, sent_per_byte
-from jax_custom_ar._topology import Topology
+from jax_custom_ar._planner._cost_model import Line, predict_us
+from jax_custom_ar._planner._exchanges import EXCHANGES
+from jax_custom_ar._planner._topology import Topology
 
 DATA = Path(__file__).parent / "data" / "published_allreduce_us.csv"
 SYSTEMS = {"hopper": ("h100_sxm", "h200_sxm"), "blackwell": ("b200_sxm",)}
@@ -46,7 +47,7 @@ def published(family: str, world: int, *, nccl: bool) -> Points:
 def fit_line(exchange: str, world: int, points: Points) -> Line:
     """Least squares on the relative error, so that small messages count as much as large ones."""
     sizes, us = np.array(points).T
-    slope, latency = np.polyfit(sizes * sent_per_byte(exchange, world), us, 1, w=1 / us)
+    slope, latency = np.polyfit(sizes * EXCHANGES[exchange].sent_per_byte(world), us, 1, w=1 / us)
     return Line(round(float(latency), 2), round(1e-3 / float(slope)))
 
 

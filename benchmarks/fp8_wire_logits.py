@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from examples import checkpoint, llama
 from examples.ranks import Ranks
-from jax_custom_ar._cli import text
+from jax_custom_ar._base import _text
 
 _REFERENCE = Path(__file__).parents[1] / "tests/data/smollm2_reference.json"
 
@@ -43,7 +43,7 @@ def main() -> None:
             ]
         )
     print(f"{model} on {jax.devices()[0].device_kind}: bfloat16 against exact float32")
-    print(text.table(["strategy", "logits' error", "mean KL, nats", "same top token"], lines))
+    print(_text.table(["strategy", "logits' error", "mean KL, nats", "same top token"], lines))
 
 
 if __name__ == "__main__":

@@ -9,8 +9,9 @@ import pathlib
 
 from benchmarks.fit_cost_model import DATA
 from jax_custom_ar import Topology
-from jax_custom_ar._cli import arguments, report, text
-from jax_custom_ar._cost_model import predict_us, separate_epilogue_us
+from jax_custom_ar._base import _text
+from jax_custom_ar._cli import arguments, report
+from jax_custom_ar._planner._cost_model import predict_us, separate_epilogue_us
 
 NODE = Topology(8, "nvswitch", card="NVIDIA H100")
 SIZES = [8192 << 2 * step for step in range(7)]
@@ -65,7 +66,7 @@ def main(argv: list[str] | None = None) -> None:
     options = parser.parse_args(argv)
     header = [f"{size >> 20}M" if size >> 20 else f"{size >> 10}K" for size in SIZES]
     lines = [[name, *(f"{us:.1f}" for us in times)] for name, times in curves().items()]
-    print(text.table(["us on 8 H100s, by bytes", *header], lines), CAVEAT, sep="\n\n")
+    print(_text.table(["us on 8 H100s, by bytes", *header], lines), CAVEAT, sep="\n\n")
     if options.plot:
         try:
             plot(options.plot)

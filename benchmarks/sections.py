@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from benchmarks import yardsticks
-from jax_custom_ar._cli.chains import NO_COMMAND_BUFFERS, Contender, links_for
-from jax_custom_ar._cli.ranks import Ranks
-from jax_custom_ar._cli.timing import Race
-from jax_custom_ar._cli.workloads import Workload, fused, unfused
+from jax_custom_ar._measure.chains import NO_COMMAND_BUFFERS, Contender, links_for
+from jax_custom_ar._measure.ranks import Ranks
+from jax_custom_ar._measure.timing import Race
+from jax_custom_ar._measure.workloads import Workload, fused, unfused
 
 Rows = Iterator[tuple[str, Race]]
 _PATTERNS = ("norm", "fp8", "nvfp4")

@@ -16,7 +16,8 @@ from typing import Any
 
 import jax_custom_ar as car
 from benchmarks import sections
-from jax_custom_ar._cli import machine, text, timing
+from jax_custom_ar._base import _text
+from jax_custom_ar._measure import machine, timing
 
 _ISLANDS = car.Topology(4, "pcie", islands=((0, 1), (2, 3)))
 _CONNECT: dict[str, dict[str, Any]] = {
@@ -46,7 +47,7 @@ def _report(record: dict[str, Any]) -> str:
     for row in record["rows"]:
         timings = [row["timings"].get(name) for name in names]
         cells = [
-            text.microseconds(t["us"], t["spread_us"], t["clock"]) if t else "failed"
+            _text.microseconds(t["us"], t["spread_us"], t["clock"]) if t else "failed"
             for t in timings
         ]
         ratio = "-"
@@ -55,7 +56,7 @@ def _report(record: dict[str, Any]) -> str:
             extras.append(timings[0]["us"] - timings[1]["us"])
             ratio = f"{ratios[-1]:.2f}"
         lines.append([row["case"], *cells, ratio])
-    parts = [text.table(["case", *names, "ratio"], lines)]
+    parts = [_text.table(["case", *names, "ratio"], lines)]
     if len(ratios) > 1:
         parts.append(
             f"{names[0]}/{names[1]}: {min(ratios):.2f} to {max(ratios):.2f}, geometric mean "

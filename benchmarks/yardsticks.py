@@ -10,8 +10,8 @@ import jax
 import jaxlib
 import numpy as np
 
-from jax_custom_ar._cli.chains import NO_COMMAND_BUFFERS, Contender, links_for
-from jax_custom_ar._cli.workloads import Arrays, Fetched, Workload, WrongResult
+from jax_custom_ar._measure.chains import NO_COMMAND_BUFFERS, Contender, links_for
+from jax_custom_ar._measure.workloads import Arrays, Fetched, Workload, WrongResult
 
 _SOURCE = pathlib.Path(__file__).with_name("empty_kernel.cc")
 _TARGET = "benchmark_empty_kernel"

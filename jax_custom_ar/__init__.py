@@ -1,20 +1,24 @@
 """All-reduce, residual, RMSNorm and quantisation for JAX in one CUDA kernel."""
 
-from jax_custom_ar._autodiff import straight_through
-from jax_custom_ar._connection import Connection, connect, connect_vmap
-from jax_custom_ar._errors import CollectiveError, FallbackWarning
-from jax_custom_ar._export import EXPORT_CHECKS
+from jax_custom_ar._api._all_reduce import all_reduce
+from jax_custom_ar._api._all_reduce_rms_norm import all_reduce_rms_norm
+from jax_custom_ar._api._explain import explain
+from jax_custom_ar._api._fan_out import fan_out
+from jax_custom_ar._api._rms_norm import rms_norm
+from jax_custom_ar._api._row_parallel import row_parallel
+from jax_custom_ar._api._straight_through import straight_through
+from jax_custom_ar._base._errors import CollectiveError, FallbackWarning
+from jax_custom_ar._call._quant import FP8, MXFP8, NVFP4, DynamicFP8, NormOutput
+from jax_custom_ar._call._rows import join_rows, split_rows
+from jax_custom_ar._call._source import ExpertGather, ExpertSum
 from jax_custom_ar._fuse import fuse
-from jax_custom_ar._ops import all_reduce, all_reduce_rms_norm, fan_out, rms_norm
-from jax_custom_ar._plan import Plan
-from jax_custom_ar._planning import declare_topology, explain
-from jax_custom_ar._quant import FP8, MXFP8, NVFP4, DynamicFP8, NormOutput
-from jax_custom_ar._row_parallel import row_parallel
-from jax_custom_ar._rows import join_rows, split_rows
-from jax_custom_ar._setup import version as _version
-from jax_custom_ar._sources import ExpertGather, ExpertSum
-from jax_custom_ar._topology import Topology
-from jax_custom_ar._tuning import Tuning
+from jax_custom_ar._peers._connection import Connection, connect, connect_vmap
+from jax_custom_ar._peers._places import declare_topology
+from jax_custom_ar._peers._setup import version as _version
+from jax_custom_ar._planner._route import Plan
+from jax_custom_ar._planner._topology import Topology
+from jax_custom_ar._planner._tuning import Tuning
+from jax_custom_ar._rules._export import EXPORT_CHECKS
 
 __version__ = _version()
 

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_custom_ar._ops import all_reduce_rms_norm
-from jax_custom_ar._quant import NormOutput
-from jax_custom_ar._row_parallel import row_parallel
-from jax_custom_ar._rows import AxisName
-from jax_custom_ar._sources import ExpertGather, ExpertSum, Source
+from jax_custom_ar._api._all_reduce_rms_norm import all_reduce_rms_norm
+from jax_custom_ar._api._row_parallel import row_parallel
+from jax_custom_ar._base._axes import AxisName
+from jax_custom_ar._call._quant import NormOutput
+from jax_custom_ar._call._source import ExpertGather, ExpertSum, Input
 
 try:
     from flax import nnx
@@ -98,7 +98,7 @@ class AllReduceRMSNorm(nnx.Module):
 
     def __call__(
         self,
-        x: Source,
+        x: Input,
         residual: ArrayLike | None = None,
         *,
         kernel: ArrayLike | nnx.Variable | None = None,

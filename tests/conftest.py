@@ -16,9 +16,13 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import jax
 import pytest
 
-pytest.register_assert_rewrite("tests.ways", "tests.oracle", "tests.cases")
+pytest.register_assert_rewrite("tests.support.ways", "tests.support.oracle", "tests.support.cases")
 
-from tests import launch, many_devices, ways  # noqa: E402
+from tests import (  # noqa: E402
+    launch,
+    many_devices,
+)
+from tests.support import ways  # noqa: E402
 
 RANKS = ("devices", "vmap", "processes")
 KERNELS = ("plain", "emulated", "cuda")

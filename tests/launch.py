@@ -1,7 +1,7 @@
 """Starts ranks that need more than one plain process: several processes, MPS, or made-up devices.
 
-python -m tests.launch --processes 4 -- --kernels emulated tests/test_numbers.py
-python -m tests.launch --devices 8 --mps -- --kernels cuda tests/test_numbers.py
+python -m tests.launch --processes 4 -- --kernels emulated tests/call/test_numbers.py
+python -m tests.launch --devices 8 --mps -- --kernels cuda tests/call/test_numbers.py
 """
 
 import argparse

@@ -18,8 +18,9 @@ import numpy as np
 from jax import lax
 
 import jax_custom_ar as car
-from tests import launch, routes, scenarios, ways
-from tests.oracle import BF16, F32
+from tests import launch, scenarios
+from tests.support import routes, ways
+from tests.support.oracle import BF16, F32
 
 WORLD, SHAPE, RUNS = 4, (1024, 4096), 16
 INTRUDER = """

@@ -22,9 +22,10 @@ import numpy as np
 from jax import lax
 
 import jax_custom_ar as car
-from tests import launch, many_devices, routes, scenarios, ways
-from tests.cases import DTYPES
-from tests.ways import AXIS
+from tests import launch, many_devices, scenarios
+from tests.support import routes, ways
+from tests.support.cases import DTYPES
+from tests.support.ways import AXIS
 
 COLUMNS = (8, 64, 1000, 2880, 4096, 4096, 4099, 7168, 8192, 16384)
 # Allocators and JAX's own threads come and go by this much.

@@ -4,7 +4,7 @@ import argparse
 import os
 import pathlib
 
-from jax_custom_ar._cli import timing
+from jax_custom_ar._measure import timing
 
 
 def positive(text: str) -> int:

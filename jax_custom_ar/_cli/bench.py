@@ -7,11 +7,12 @@ import sys
 import jax
 
 import jax_custom_ar as car
-from jax_custom_ar._cli import arguments, machine, report, sweep, timing
-from jax_custom_ar._cli.ranks import Ranks
-from jax_custom_ar._cli.results import Report, Result
-from jax_custom_ar._cli.workloads import QUANTS, Workload
-from jax_custom_ar._config import STRATEGIES
+from jax_custom_ar._cli import arguments, report
+from jax_custom_ar._measure import machine, sweep, timing
+from jax_custom_ar._measure.ranks import Ranks
+from jax_custom_ar._measure.results import Report, Result
+from jax_custom_ar._measure.workloads import QUANTS, Workload
+from jax_custom_ar._planner._exchanges import STRATEGIES
 
 _DEFAULTS = {
     "patterns": ["sum", "norm", "fp8", "nvfp4"],

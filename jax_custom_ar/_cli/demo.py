@@ -3,9 +3,11 @@
 import argparse
 import dataclasses
 
-from jax_custom_ar._cli import arguments, sweep, text, timing
-from jax_custom_ar._cli.ranks import Ranks
-from jax_custom_ar._cli.workloads import Workload, fused, relative_error, run_once, unfused
+from jax_custom_ar._base import _text
+from jax_custom_ar._cli import arguments
+from jax_custom_ar._measure import sweep, timing
+from jax_custom_ar._measure.ranks import Ranks
+from jax_custom_ar._measure.workloads import Workload, fused, relative_error, run_once, unfused
 
 _ROWS, _COLUMNS = 4, 4096
 _PATTERNS = {
@@ -45,7 +47,7 @@ def _times(ranks: Ranks, works: list[Workload], baseline: str) -> list[list[str]
         for name, failure in outcome.failures.items():
             raise RuntimeError(f"timing {name} failed: {failure}")
         timings = (outcome.timings[name] for name in ("auto", baseline))
-        cells.append([text.microseconds(t.us, t.spread_us, t.clock) for t in timings])
+        cells.append([_text.microseconds(t.us, t.spread_us, t.clock) for t in timings])
     return cells
 
 
@@ -72,7 +74,7 @@ def run(options: argparse.Namespace) -> int:
             header += ["fused us", f"{baseline} us"]
             lines = [a + b for a, b in zip(lines, _times(ranks, works, baseline), strict=True)]
             notes += [f"{baseline}: {sweep.BASELINES[baseline]}.", *[sweep.SHARED_GPU] * shared]
-    print(text.table(header, lines), "", *notes, sep="\n")
+    print(_text.table(header, lines), "", *notes, sep="\n")
     if wrong:
         raise RuntimeError(f"too far from unfused JAX: {', '.join(wrong)}")
     print("Every result is within rounding of unfused JAX.")

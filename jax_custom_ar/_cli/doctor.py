@@ -7,18 +7,22 @@ import warnings
 import jax
 
 import jax_custom_ar as car
-from jax_custom_ar import _config, _driver, _native, _setup
-from jax_custom_ar._cli import arguments, machine, text
-from jax_custom_ar._cli.ranks import Ranks
-from jax_custom_ar._cli.workloads import Workload, WrongResult, fused, run_once
-from jax_custom_ar._plan import Plan, Request, choose
-from jax_custom_ar._topology import link_matrix
+from jax_custom_ar._base import _config, _native, _text
+from jax_custom_ar._call._collective import default_strategy
+from jax_custom_ar._cli import arguments
+from jax_custom_ar._measure import machine
+from jax_custom_ar._measure.ranks import Ranks
+from jax_custom_ar._measure.workloads import Workload, WrongResult, fused, run_once
+from jax_custom_ar._peers import _driver, _setup
+from jax_custom_ar._peers._discovery import link_matrix
+from jax_custom_ar._planner._exchanges import STRATEGIES
+from jax_custom_ar._planner._strategies import Choice, Request, choose
 
 _ROWS, _COLUMNS = 5, 1024
 # Long enough for a peer process to compile the self-test.
 _TIMEOUT = 60.0
 _VARIABLES = (
-    _config.default_strategy,
+    default_strategy,
     _config.disabled,
     _config.timeout,
     _config.dependent_launch,
@@ -57,24 +61,26 @@ def _environment() -> list[str]:
     return problems
 
 
-def _self_test(ranks: Ranks, connection: car.Connection, strategy: str, plan: Plan | None) -> None:
+def _self_test(
+    ranks: Ranks, connection: car.Connection, strategy: str, plan: Choice | None
+) -> None:
     work = Workload("fp8", ranks.world, _ROWS, _COLUMNS, keep_norm=True)
     before = connection.epochs()
     results = run_once(ranks, work, fused(work, strategy))
     connection.check()
-    work.check(results, 1, lossy="fp8_wire" in (strategy, plan and plan.strategy))
-    exchanges = plan is not None and plan.exchange not in ("none", "psum", "all_gather")
+    work.check(results, 1, lossy="fp8_wire" in (strategy, plan and plan.exchange.strategy))
+    exchanges = plan is not None and plan.exchange.ours
     if exchanges and connection.epochs() == before:
         raise WrongResult("the result is right, but no kernel of ours ran")
 
 
 def _strategies(ranks: Ranks, connection: car.Connection) -> list[str]:
     lines, problems = [], []
-    for strategy in _config.STRATEGIES:
+    for strategy in STRATEGIES:
         plan, verdict = None, "passed"
         if connection.gpus:
-            default = _config.default_strategy()
-            request = Request(strategy, default, _ROWS, _COLUMNS, vmap=ranks.mesh is None)
+            vmap = ranks.mesh is None
+            request = Request(strategy, default_strategy(), vmap, rows=_ROWS, columns=_COLUMNS)
             plan = choose(connection.topology, request)
         if plan and plan.fallback:
             verdict = "-"
@@ -89,7 +95,7 @@ def _strategies(ranks: Ranks, connection: car.Connection) -> list[str]:
                 problems.append(f"the self-test of {strategy} failed: {error}")
         state = "plain JAX" if plan is None else "no" if plan.fallback else "yes"
         lines.append([strategy, state, verdict, plan.reason if plan else _why_plain(connection)])
-    print(text.table(["strategy", "available", "self-test", "reason"], lines, left=4))
+    print(_text.table(["strategy", "available", "self-test", "reason"], lines, left=4))
     return problems
 
 

@@ -4,8 +4,9 @@ import collections
 import pathlib
 from typing import Any
 
-from jax_custom_ar._cli import sweep, text
-from jax_custom_ar._cli.results import Report, Result
+from jax_custom_ar._base import _text
+from jax_custom_ar._measure import sweep
+from jax_custom_ar._measure.results import Report, Result
 
 
 def _title(report: Report) -> str:
@@ -37,7 +38,7 @@ def table(report: Report) -> str:
         [
             r.contender if r.exchange in (None, r.contender) else f"{r.contender}: {r.exchange}",
             *r.case,
-            text.microseconds(r.us, r.spread_us, r.clock),
+            _text.microseconds(r.us, r.spread_us, r.clock),
             f"{r.bus_gb_per_s:.1f}" if r.us > 0 and r.world > 1 else "-",
             *(_ratio(r, baselines.get((r.case, name))) for name in names),
         ]
@@ -48,7 +49,7 @@ def table(report: Report) -> str:
     if any(result.clock == "host" for result in report.results):
         legend.append("* by the host's clock, so it may include waiting for the host.")
     legend += [f"{name}: {sweep.BASELINES.get(name, 'a baseline')}." for name in names]
-    body = text.table(header + [f"/ {name}" for name in names], lines, left=3)
+    body = _text.table(header + [f"/ {name}" for name in names], lines, left=3)
     failures = [f"FAILED {failure}" for failure in report.failures]
     return "\n".join([_title(report), "", body, "", *legend, *_notes(report), *failures])
 

@@ -10,23 +10,16 @@ import sys
 import jax
 
 import jax_custom_ar as car
-from jax_custom_ar import _config
-from jax_custom_ar._cli import arguments, sweep, text, timing
-from jax_custom_ar._cli.chains import Contender
-from jax_custom_ar._cli.ranks import Ranks
-from jax_custom_ar._cli.workloads import Workload, fused
-from jax_custom_ar._plan import Request, choose
+from jax_custom_ar._base import _config, _text
+from jax_custom_ar._cli import arguments
+from jax_custom_ar._measure import sweep, timing
+from jax_custom_ar._measure.chains import Contender
+from jax_custom_ar._measure.ranks import Ranks
+from jax_custom_ar._measure.workloads import Workload, fused
+from jax_custom_ar._planner._exchanges import EXCHANGES, NAMED
+from jax_custom_ar._planner._strategies import Request, choose
 
-_STRATEGY_OF = {
-    "one_shot": "one_shot",
-    "one_shot_pull": "one_shot_pull",
-    "two_shot": "two_shot",
-    "multicast_one_shot": "multicast",
-    "multicast_two_shot": "multicast",
-    "fp8_wire": "fp8_wire",
-    "fp8_wire_islands": "fp8_wire",
-    "psum": "xla",
-}
+_STRATEGY_OF = {exchange.id: exchange.strategy for exchange in NAMED}
 _ROWS = [1 << power for power in range(14)]
 Timings = dict[str, dict[int, float]]
 
@@ -52,11 +45,11 @@ def _exchanges(ranks: Ranks, connection: car.Connection, chosen: list[str] | Non
     usable = []
     for exchange in dict.fromkeys(chosen or _STRATEGY_OF):
         plan = choose(_favouring(exchange, connection.topology), Request(_STRATEGY_OF[exchange]))
-        if plan.exchange != exchange:
+        if plan.exchange.id != exchange:
             if chosen:
                 why = plan.reason if plan.fallback else "it needs two equal NUMA islands on PCIe"
                 raise ValueError(f"--exchanges has {exchange}, which this group cannot run: {why}")
-        elif chosen or exchange != "psum" or ranks.has_psum(connection):
+        elif chosen or EXCHANGES[exchange].ours or ranks.has_psum(connection):
             usable.append(exchange)
     return usable
 
@@ -66,7 +59,7 @@ def _measure(ranks: Ranks, connection: car.Connection, options: argparse.Namespa
 
     def contender(work: Workload, exchange: str) -> Contender:
         strategy, topology = _STRATEGY_OF[exchange], _favouring(exchange, connection.topology)
-        links, lossy = sweep.links(ranks, work, 32), strategy == "fp8_wire"
+        links, lossy = sweep.links(ranks, work, 32), EXCHANGES[exchange].bits == "lossy"
         return Contender(work, fused(work, strategy), links, lossy=lossy, topology=topology)
 
     works = [Workload("norm", ranks.world, m, options.columns) for m in sorted(set(options.rows))]
@@ -154,6 +147,6 @@ def run(options: argparse.Namespace) -> int:
     _save(ranks, table, path)
     sizes = next(iter(timings.values()))
     lines = [[size, *(f"{ladder[size]:.1f}" for ladder in timings.values())] for size in sizes]
-    print("\nus for a fused call", text.table(["bytes", *timings], lines, left=0), sep="\n")
+    print("\nus for a fused call", _text.table(["bytes", *timings], lines, left=0), sep="\n")
     print(f"\nWrote {path}. To use it, set JAX_CUSTOM_AR_TUNING={path.resolve()}")
     return 0

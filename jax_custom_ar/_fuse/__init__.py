@@ -6,10 +6,10 @@ from typing import Any, Protocol, cast
 
 import jax
 
-from jax_custom_ar import _config
 from jax_custom_ar._fuse._report import Report, Site
 from jax_custom_ar._fuse._rewrite import Rewriter
 from jax_custom_ar._fuse._run import run
+from jax_custom_ar._planner._exchanges import check_strategy
 
 __all__ = ["Fused", "Report", "Site", "fuse"]
 
@@ -53,9 +53,7 @@ def fuse(fn: Callable[..., Any], *, strategy: str = "auto") -> Fused:
     """
     if not callable(fn):
         raise TypeError(f"fn is a {type(fn).__name__}; pass a function")
-    if not isinstance(strategy, str) or strategy not in _config.STRATEGIES:
-        raise ValueError(f"strategy is {strategy!r}; use one of {', '.join(_config.STRATEGIES)}")
-    rewriter = Rewriter(strategy)
+    rewriter = Rewriter(check_strategy(strategy))
 
     @functools.wraps(fn, updated=())
     def fused(*args: Any, **kwargs: Any) -> Any:

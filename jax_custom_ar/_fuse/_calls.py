@@ -7,14 +7,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_custom_ar._api._all_reduce import all_reduce
+from jax_custom_ar._api._all_reduce_rms_norm import all_reduce_rms_norm
+from jax_custom_ar._api._fan_out import fan_out
+from jax_custom_ar._api._rms_norm import rms_norm
+from jax_custom_ar._call._quant import FP8, NormOutput
 from jax_custom_ar._fuse._chains import Chain
 from jax_custom_ar._fuse._fp8 import LIMIT
 from jax_custom_ar._fuse._graph import dtype, shape
 from jax_custom_ar._fuse._program import Step
 from jax_custom_ar._fuse._sums import stacked_dimension
-from jax_custom_ar._linear import retype
-from jax_custom_ar._ops import all_reduce, all_reduce_rms_norm, fan_out, rms_norm
-from jax_custom_ar._quant import FP8, NormOutput
+from jax_custom_ar._rules._transposes import retype
 
 
 def _on_ranks(psum: Step, call: Callable[[jax.Array, Any], Any], x: jax.Array) -> Any:

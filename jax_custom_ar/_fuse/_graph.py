@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal, Var
 
+from jax_custom_ar._call._arguments import FLOATS
 from jax_custom_ar._fuse._program import Program, Step, Value, sums_in, variables
-from jax_custom_ar._spec import FLOATS
 
 CAST = "convert_element_type"
 _RELABELS = ("pvary", "name", "copy")

@@ -7,7 +7,7 @@ from typing import Any
 from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
-from jax_custom_ar import _compat
+from jax_custom_ar._base import _compat
 
 Value = Var | Literal
 SUMS = ("psum", "psum_invariant")

@@ -14,7 +14,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Var
 
-from jax_custom_ar import _compat
+from jax_custom_ar._api._fan_out import fan_out
+from jax_custom_ar._base import _compat
 from jax_custom_ar._fuse._graph import Graph, Miss, dtype, holds, shape
 from jax_custom_ar._fuse._program import Program, Step, Value, variables
 from jax_custom_ar._fuse._run import run
@@ -26,8 +27,7 @@ from jax_custom_ar._fuse._sums import (
     name_operands,
     stacked_dimension,
 )
-from jax_custom_ar._linear import retype, varying
-from jax_custom_ar._ops import fan_out
+from jax_custom_ar._rules._transposes import retype, varying
 
 
 @dataclasses.dataclass(frozen=True)

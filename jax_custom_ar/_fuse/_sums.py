@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterator
 
 from jax.extend.core import Var
 
+from jax_custom_ar._call._arguments import FLOATS
 from jax_custom_ar._fuse._graph import (
     Graph,
     Miss,
@@ -16,8 +17,7 @@ from jax_custom_ar._fuse._graph import (
     shape,
 )
 from jax_custom_ar._fuse._program import SUMS, Step, Value
-from jax_custom_ar._linear import varying
-from jax_custom_ar._spec import FLOATS
+from jax_custom_ar._rules._transposes import varying
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,9 +11,9 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_custom_ar as car
-from jax_custom_ar import _native
-from tests import ways
+from jax_custom_ar._base import _native
 from tests.scenarios.stored_programs import INPUTS, program
+from tests.support import ways
 
 
 def exported(ranks):

@@ -43,7 +43,9 @@ def install():
     """Makes this process treat its CPU devices as GPUs. There is no way back."""
     import jax
 
-    from jax_custom_ar import _driver, _lowering, _native
+    from jax_custom_ar._base import _native
+    from jax_custom_ar._peers import _driver
+    from jax_custom_ar._rules import _lowering
     from tests.emulator.memory import HostDriver
 
     build()

@@ -5,7 +5,7 @@ import ctypes
 import mmap
 import os
 
-from jax_custom_ar._driver import DriverError, Gpu
+from jax_custom_ar._peers._driver import DriverError, Gpu
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p

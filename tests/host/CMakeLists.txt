@@ -1,4 +1,4 @@
-# The programs of tests/test_host.py, as a part of the emulator's build.
+# The programs of tests/ffi/test_host.py, as a part of the emulator's build.
 include_directories(../emulator "${FFI_DIR}")
 include_directories(SYSTEM "${CUDA_INCLUDE_DIR}")
 add_compile_options(-O1 -ffp-contract=off -fno-strict-aliasing)

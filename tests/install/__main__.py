@@ -74,7 +74,7 @@ def main(folder):
 
     laptop = Environment(sys.executable, folder, "git")
     laptop.install(f"git+{ROOT.as_uri()}", JAX_CUSTOM_AR_NO_CUDA="1", CC="false", CXX="false")
-    laptop("-c", "from jax_custom_ar import _native; assert _native.module is None")
+    laptop("-c", "from jax_custom_ar._base import _native; assert _native.module is None")
     laptop.demo("a git URL with no compiler")
 
 

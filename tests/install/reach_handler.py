@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 
 import jax_custom_ar as car
-from jax_custom_ar import _lowering, _native
+from jax_custom_ar._base import _native
+from jax_custom_ar._rules import _lowering
 
 assert _native.module is not None, _native.missing
 jax.devices()

@@ -9,7 +9,8 @@ import sys
 import jax
 import pytest
 
-from tests import launch, ways
+from tests import launch
+from tests.support import ways
 
 # A scenario that brings its own ranks runs from this way alone, which is never under MPS.
 ONCE = pytest.mark.needs(kernels=("emulated", "cuda"), ranks="vmap")

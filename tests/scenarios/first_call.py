@@ -3,7 +3,8 @@
 import jax.numpy as jnp
 
 import jax_custom_ar as car
-from tests import routes, scenarios, ways
+from tests import scenarios
+from tests.support import routes, ways
 
 
 def main():

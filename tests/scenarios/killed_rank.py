@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 import jax_custom_ar as car
-from tests import routes, scenarios, ways
-from tests.ways import AXIS
+from tests import scenarios
+from tests.support import routes, ways
+from tests.support.ways import AXIS
 
 
 def total(x):

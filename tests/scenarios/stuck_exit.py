@@ -12,7 +12,8 @@ import time
 import jax
 import numpy as np
 
-from tests import routes, scenarios, ways
+from tests import scenarios
+from tests.support import routes, ways
 
 
 def main():

@@ -1,0 +1,149 @@
+"""A row-parallel matrix product and the fused call after it, for programs without `shard_map`."""
+
+import functools
+import math
+from typing import Any, Unpack
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import AbstractMesh, Mesh, PartitionSpec
+from jax.typing import ArrayLike
+
+from jax_custom_ar._base._axes import Axes, AxisName, as_axes, entry_axes
+from jax_custom_ar._call._arguments import FLOATS, Arrays
+from jax_custom_ar._call._call import Call, norm_output
+from jax_custom_ar._call._collective import Collective
+from jax_custom_ar._call._epilogue import Options
+from jax_custom_ar._call._quant import NormOutput
+from jax_custom_ar._planner._groups import Groups
+from jax_custom_ar._rules import _sharding
+from jax_custom_ar._rules._primitives import bind
+from jax_custom_ar._rules._sharding import Rows, partition
+
+_Mesh = Mesh | AbstractMesh
+
+
+def _size(mesh: _Mesh, axes: Axes) -> int:
+    return math.prod(mesh.shape[axis] for axis in axes)
+
+
+def _default_rows(a: jax.Array, mesh: _Mesh, axes: Axes) -> Rows:
+    """Explicit axes stay where they are. Each automatic one takes the first dimension it fits."""
+    rows = [tuple(x for x in entry if x not in axes) for entry in _sharding.typed_layout(a)[:-1]]
+    for axis in mesh.auto_axes:
+        fits = (d for d, used in enumerate(rows) if a.shape[d] % _size(mesh, (*used, axis)) == 0)
+        if axis not in axes and (dim := next(fits, None)) is not None:
+            rows[dim] += (axis,)
+    return tuple(rows)
+
+
+def _given_rows(row_spec: PartitionSpec, a: jax.Array, mesh: _Mesh, axes: Axes) -> Rows:
+    if not isinstance(row_spec, PartitionSpec):
+        raise TypeError(f"row_spec is {row_spec!r}; pass a PartitionSpec or None")
+    rows = tuple(map(entry_axes, row_spec)) + ((),) * (a.ndim - 1 - len(row_spec))
+    others = tuple(axis for axis in mesh.axis_names if axis not in axes)
+    known = len(rows) < a.ndim and all(axis in others for entry in rows for axis in entry)
+    if not known or any(n % _size(mesh, entry) for n, entry in zip(a.shape, rows, strict=False)):
+        raise ValueError(
+            f"row_spec is {row_spec}; it must split the leading dimensions {a.shape[:-1]} of a "
+            f"evenly, over some of the axes {others}"
+        )
+    return rows
+
+
+def _residual_rows(shape: tuple[int, ...], rows: Rows, mesh: _Mesh, axes: Axes) -> Rows:
+    """The layout in which each rank holds exactly the rows that `split_rows` would give it."""
+    own = [n // _size(mesh, entry) for n, entry in zip(shape, rows, strict=False)]
+    dim = next((d for d, n in enumerate(own) if n > 1), 0)
+    if not own or own[dim] % _size(mesh, axes):
+        raise ValueError(
+            f"shard_residual=True, but each group's rows have shape {tuple(own)}; the first of "
+            f"those sizes above 1 must be a multiple of its {_size(mesh, axes)} ranks"
+        )
+    return (*rows[:dim], rows[dim] + axes, *rows[dim + 1 :])
+
+
+@functools.partial(jax.jit, static_argnums=(0, 2, 3, 4))
+def _row_parallel(call: Call, arrays: Arrays, mesh: _Mesh, rows: Rows, precision: Any) -> Arrays:
+    shape = (*arrays["a"].shape[:-1], arrays["w"].shape[1])
+    kept = _residual_rows(shape, rows, mesh, call.axes) if call.ranks.shard_residual else rows
+    layouts = {
+        "a": partition((*rows, call.axes)),
+        "w": partition((call.axes,)),
+        "residual": partition(kept),
+    }
+
+    def one_device(call: Call, own: Arrays) -> Arrays:
+        operands = dict(own)
+        operands["x"] = jnp.matmul(operands.pop("a"), operands.pop("w"), precision=precision)
+        if not call.ranks.shard_residual:
+            return bind(call, operands)
+        if "residual" in operands:
+            operands["residual"] = operands["residual"].reshape(-1, shape[-1])
+        results = bind(call, operands)
+        block = [n // _size(mesh, entry) for n, entry in zip(shape, kept, strict=False)]
+        return results | {"residual": results["residual"].reshape(*block, shape[-1])}
+
+    # With every axis manual a rank knows its id, which the kernel needs.
+    return _sharding.map_rows(one_device, call, arrays, mesh, rows, layouts, mesh.axis_names)
+
+
+def _find_mesh(mesh: _Mesh | None, arrays: Arrays) -> _Mesh:
+    if manual := jax.sharding.get_abstract_mesh().manual_axes:
+        raise ValueError(
+            f"row_parallel takes whole arrays, but is inside a shard_map over {manual}; "
+            "call all_reduce_rms_norm(a @ w, ...) there"
+        )
+    if mesh is None and (mesh := _sharding.mesh_of(arrays)).empty:
+        raise ValueError("mesh is None and no argument is on one; pass mesh=, or use jax.set_mesh")
+    return mesh
+
+
+def row_parallel(
+    a: ArrayLike,
+    w: ArrayLike,
+    axis_name: AxisName,
+    *,
+    mesh: Mesh | AbstractMesh | None = None,
+    row_spec: PartitionSpec | None = None,
+    precision: lax.PrecisionLike = None,
+    shard_residual: bool = False,
+    strategy: str = "auto",
+    **options: Unpack[Options],
+) -> NormOutput:
+    """`all_reduce_rms_norm` of `a @ w`, on whole arrays over automatic or explicit mesh axes.
+
+    Args:
+      a: `[..., k]`, with `k` split over `axis_name`.
+      w: `[k, h]`, with `k` split over `axis_name`.
+      axis_name: the tensor-parallel mesh axis, or a tuple of axes.
+      mesh: the default is that of `jax.set_mesh`, or else the one that the arguments are on.
+      row_spec: how the other axes split the leading dimensions of `a`. By default explicit axes
+        are read from its type, and each automatic one splits the first dimension that it divides.
+      precision: of the matrix product.
+      shard_residual: the residual keeps its shape, and its rows are also split over `axis_name`.
+      strategy: how the ranks exchange their data; see docs/strategies.md.
+      **options: the other keywords of `all_reduce_rms_norm`.
+    """
+    a, w = jnp.asarray(a), jnp.asarray(w)
+    if a.ndim == 0 or w.ndim != 2 or a.shape[-1] != w.shape[0]:
+        raise ValueError(f"a has shape {a.shape} and w has {w.shape}; pass [..., k] and [k, h]")
+    product = jax.ShapeDtypeStruct((*a.shape[:-1], w.shape[1]), jnp.result_type(a, w))
+    if product.dtype not in FLOATS:
+        raise TypeError(f"a @ w has dtype {product.dtype}; use bfloat16, float16 or float32")
+    call, operands = Call.read(a, None, options)
+    call.result_types(operands | {"x": product})
+    del operands["x"]
+    arrays = {"a": a, "w": w} | operands
+
+    mesh = _find_mesh(mesh, arrays)
+    world = Groups.of_mesh(mesh, axis_name).world
+    axes = as_axes(axis_name)
+    if len(w) % world:
+        raise ValueError(f"w has {len(w)} rows, but {world} ranks share them; pass a multiple")
+    rows = (
+        _default_rows(a, mesh, axes) if row_spec is None else _given_rows(row_spec, a, mesh, axes)
+    )
+    call = call.replace(collective=Collective.read(axes, world, strategy, shard_residual))
+    return norm_output(_row_parallel(call, arrays, mesh, rows, precision))

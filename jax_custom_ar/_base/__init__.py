@@ -1,0 +1,1 @@
+"""What everything else rests on: variables, errors, the compiled module, private JAX."""

@@ -1,0 +1,61 @@
+"""The JAX_CUSTOM_AR_* environment variables. Each is read when it is needed, never cached."""
+
+import math
+import os
+from collections.abc import Sequence
+
+DEFAULT_TIMEOUT = 600.0
+
+_PREFIX = "JAX_CUSTOM_AR_"
+_SWITCH = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
+
+
+def _read(name: str) -> str:
+    return os.environ.get(_PREFIX + name, "").strip().lower()
+
+
+def _invalid(name: str, choices: str) -> ValueError:
+    return ValueError(f"{_PREFIX}{name} is {os.environ[_PREFIX + name]!r}; use {choices}")
+
+
+def _switch(name: str, default: bool) -> bool:
+    value = _read(name)
+    if not value:
+        return default
+    if value not in _SWITCH:
+        raise _invalid(name, "one of " + ", ".join(_SWITCH))
+    return _SWITCH[value]
+
+
+def strategy(known: Sequence[str]) -> str:
+    """The strategy that replaces `auto`."""
+    value = _read("STRATEGY") or "auto"
+    if value not in known:
+        raise _invalid("STRATEGY", "one of " + ", ".join(known))
+    return value
+
+
+def disabled() -> bool:
+    """Whether every call is `psum` and plain JAX."""
+    return _switch("DISABLE", False)
+
+
+def dependent_launch() -> bool:
+    """Whether kernels may use programmatic dependent launch."""
+    return _switch("PDL", True)
+
+
+def timeout() -> float:
+    """Seconds that a rank waits for its peers."""
+    try:
+        seconds = float(_read("TIMEOUT") or DEFAULT_TIMEOUT)
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds < math.inf:
+        raise _invalid("TIMEOUT", "a positive number of seconds")
+    return seconds
+
+
+def tuning_path() -> str | None:
+    """The tuning table that `connect` loads. Unlike the others, this value keeps its case."""
+    return os.environ.get(_PREFIX + "TUNING", "").strip() or None

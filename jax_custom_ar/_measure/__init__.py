@@ -1,0 +1,1 @@
+"""Workloads, their timing, and the files that hold results."""

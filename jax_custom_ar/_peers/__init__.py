@@ -1,0 +1,1 @@
+"""Finding the GPUs of a group, and mapping their memory."""

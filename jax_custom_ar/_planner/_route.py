@@ -1,0 +1,172 @@
+"""What a call runs as. Lowering, `explain`, the log and the warnings all read `route`'s answer."""
+
+import dataclasses
+from typing import Literal
+
+from jax_custom_ar._base._axes import Axes
+from jax_custom_ar._planner import _exchanges
+from jax_custom_ar._planner._exchanges import ALL_GATHER, NONE, PSUM
+from jax_custom_ar._planner._strategies import Choice, Request, choose
+from jax_custom_ar._planner._topology import Topology
+
+DEFAULT_WORKSPACE_BYTES = 128 << 20
+_FLAT_ROW_BYTES = 8192
+# A workspace has room for one row of every rank if those rows are at most this part of it.
+_WIDEST_ROW_SHARE = 12
+
+Route = Literal["kernel", "flat_kernel", "collective", "plain_jax", "empty"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """How a call runs, and why.
+
+    Attributes:
+      strategy: the strategy that runs, or "all_gather" for an all-gather and the ordered sum.
+      reason: why it was chosen.
+      wire_bytes: the payload that the busiest rank puts on its links.
+      exchange: the variant of `strategy` that runs; "none" for a single rank.
+      fallback: whether a strategy was named that this group cannot run.
+      route: "kernel" is one kernel of ours. "flat_kernel" is our plain all-reduce, and
+        "collective" one of XLA's, with the rest of the call in kernels of ours. "plain_jax" has
+        no kernel of ours, and "empty" has nothing to compute.
+      warning: the text of the `FallbackWarning` that lowering gives, if any.
+      islands: the two sets of ranks that sum among themselves first, if there are such.
+    """
+
+    strategy: str
+    reason: str
+    wire_bytes: int
+    exchange: str
+    fallback: bool = False
+    route: Route = "kernel"
+    warning: str = ""
+    islands: tuple[tuple[int, ...], ...] = ()
+
+    @property
+    def exact(self) -> bool:
+        """Whether the sum is the float32 one in rank order, whatever the batch or run."""
+        return _exchanges.by_id(self.exchange).exact
+
+    def __str__(self) -> str:
+        variant = [self.exchange] * (self.exchange not in (self.strategy, NONE.id))
+        traits = ", ".join([*variant, _exchanges.by_id(self.exchange).bits])
+        return (
+            f"{self.strategy} ({traits}), {self.wire_bytes:,} bytes sent by a rank: {self.reason}"
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Place:
+    """Where a call runs.
+
+    Attributes:
+      gpu: whether the devices are NVIDIA GPUs.
+      no_kernels: why those GPUs cannot run our kernels, or nothing.
+      automatic_axes: those that an enclosing `shard_map` leaves to XLA's partitioner.
+      partitioned: whether the partitioner may spread the call's arrays over several devices.
+      mixed_axes: whether the call sums over a `vmap` axis together with others.
+      topology: the group's links. `route` needs them only if `needs_links` says so.
+    """
+
+    gpu: bool = True
+    no_kernels: str = ""
+    automatic_axes: Axes = ()
+    partitioned: bool = False
+    mixed_axes: bool = False
+    topology: Topology | None = None
+    workspace_bytes: int = DEFAULT_WORKSPACE_BYTES
+
+
+def flat(request: Request) -> Request:
+    """The plain sum of the same elements, in the rows that planning assumes for one."""
+    size = request.rows * request.columns
+    columns = min(size, _FLAT_ROW_BYTES // request.itemsize)
+    return dataclasses.replace(
+        request,
+        rows=-(-size // max(columns, 1)),
+        columns=columns,
+        keeps_rows=False,
+        epilogue=False,
+        shard_residual=False,
+    )
+
+
+def needs_links(request: Request, place: Place) -> bool:
+    """Whether the plan depends on the group's links, which only connecting finds out."""
+    return _without_links(request, place) is None
+
+
+def route(request: Request, place: Place) -> Plan:
+    if plan := _without_links(request, place):
+        return plan
+    topology = place.topology
+    assert topology is not None
+    choice = choose(topology, request)
+    widest = place.workspace_bytes // (_WIDEST_ROW_SHARE * topology.world)
+    if choice.exchange.ours and request.keeps_rows and request.row_bytes > widest:
+        plan = route(flat(request), place)
+        return dataclasses.replace(
+            plan,
+            route="flat_kernel" if plan.route == "kernel" else plan.route,
+            reason=f"a row is too wide for the workspace, so the sum goes first; {plan.reason}",
+        )
+    way: Route = "kernel" if choice.exchange.ours else "collective"
+    return _plan(choice, request, place, way, choice.reason if choice.fallback else "")
+
+
+def _without_links(request: Request, place: Place) -> Plan | None:
+    def by_name(way: Route, reason: str) -> Plan:
+        return _plan(_by_name(request, place, reason), request, place, way)
+
+    if place.mixed_axes:
+        return by_name("collective", "one launch can hold the ranks of one vmap axis, and no more")
+    if request.nbytes == 0:
+        return _plan(Choice(NONE, "the message is empty"), request, place, "empty")
+    if request.disabled:
+        return by_name("plain_jax", "JAX_CUSTOM_AR_DISABLE is set")
+    if not place.gpu:
+        reason = "the devices are not NVIDIA GPUs, so the call runs as plain JAX"
+        return by_name("plain_jax", reason)
+    if request.world is None and place.partitioned:
+        return by_name("plain_jax", "XLA would gather the arrays to give them to a kernel")
+    if request.symbolic:
+        raise ValueError("x has a symbolic shape; the kernels are planned for concrete sizes")
+    obstacle = place.no_kernels
+    if place.automatic_axes:
+        automatic = list(place.automatic_axes)
+        obstacle = f"the shard_map leaves the axes {automatic} automatic, so a rank has no known id"
+    if obstacle:
+        choice = choose(Topology(request.world or 1, "none", obstacle), request)
+        warning = f"calls run as plain JAX and XLA's collectives: {obstacle}"
+        return _plan(choice._replace(reason=warning), request, place, "plain_jax", warning)
+    if (request.world or 1) == 1:
+        return _plan(choose(Topology(1), request), request, place, "kernel")
+    return None
+
+
+def _by_name(request: Request, place: Place, reason: str) -> Choice:
+    """The arithmetic of the named strategy, where no kernel of ours does the exchange."""
+    if (request.world or 1) == 1:
+        return Choice(NONE, reason)
+    if request.named == PSUM.strategy:
+        return Choice(PSUM, reason)
+    lossy = [e for e in _exchanges.variants(request.strategy) if e.bits == "lossy"]
+    if not lossy:
+        return Choice(ALL_GATHER, reason)
+    on_gpus = place.topology and choose(place.topology, request).exchange
+    return Choice(on_gpus if on_gpus and on_gpus in lossy else lossy[0], reason)
+
+
+def _plan(choice: Choice, request: Request, place: Place, way: Route, warning: str = "") -> Plan:
+    exchange = choice.exchange
+    return Plan(
+        strategy=exchange.strategy,
+        reason=choice.reason,
+        wire_bytes=exchange.wire_bytes(request.world or 1, request),
+        exchange=exchange.id,
+        fallback=choice.fallback,
+        route=way,
+        warning=warning,
+        islands=place.topology.islands if place.topology and exchange.needs == "islands" else (),
+    )

@@ -1,0 +1,1 @@
+"""The JAX primitives and their rules. Importing `_dispatch` registers them all."""

@@ -1,0 +1,140 @@
+"""Differentiation: the call itself gives the values, and its `residual` result gives the tangents.
+
+Rounding counts as the identity, as it does in `astype`. JAX transposes the tangents for `grad`.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.interpreters import ad
+
+from jax_custom_ar._call import _norm, _source
+from jax_custom_ar._call._arguments import Arrays, pick
+from jax_custom_ar._call._call import Call
+from jax_custom_ar._call._norm import Tangent, add
+from jax_custom_ar._call._rows import split_rows
+from jax_custom_ar._rules._in_steps import over_stacked_ranks
+from jax_custom_ar._rules._primitives import PRIMITIVES, bind
+from jax_custom_ar._rules._transposes import fan_out, lossless_sum, retype, undefined
+
+_F32 = jnp.float32
+
+
+def _summed(call: Call, contribution: jax.Array) -> jax.Array:
+    return lossless_sum(call, contribution) if call.axes else contribution
+
+
+def _sum_tangent(call: Call, operands: Arrays, tangents: Arrays) -> Tangent:
+    moving = pick(tangents, *_source.OPERANDS)
+    if not moving:
+        return None
+    at = pick(operands, *moving)
+    _, tangent = jax.jvp(lambda m: call.source.value(operands | m, exact=False), (at,), (moving,))
+    return _summed(call, tangent)
+
+
+def _norm_tangent(call: Call, v: jax.Array, dv: Tangent, weight: Any, dweight: Tangent) -> Tangent:
+    assert call.epilogue is not None
+    return _norm.tangent(call.epilogue, v, dv, weight, dweight)
+
+
+def _sharded_tangents(
+    call: Call, shape: tuple[int, ...], z: jax.Array, ds: Tangent, operands: Arrays, moved: Arrays
+) -> tuple[Tangent, Tangent]:
+    """The tangents of this rank's rows of the residual, and of the whole norm."""
+    rows, dtype = math.prod(shape[:-1]), operands["x"].dtype
+    real = split_rows(jnp.ones((rows, 1), bool), call.axes)
+    if ds is not None:
+        ds = split_rows(fan_out(call, ds.astype(dtype)), call.axes)
+    dz = add(ds, moved.get("residual"))
+    dz = None if dz is None else jnp.where(real, dz, 0)
+    dweight = fan_out(call, moved["weight"].astype(_F32)) if "weight" in moved else None
+    dy = _norm_tangent(call, jnp.where(real, z, 1), dz, operands.get("weight"), dweight)
+    if dy is None:
+        return dz, None
+    # A sum in which each row has one owner is a gather that needs none of XLA's collectives.
+    owned = (jnp.arange(call.ranks.world) == lax.axis_index(call.axes))[:, None, None]
+    spread = jnp.where(owned, dy.astype(dtype)[None], 0).reshape(-1, shape[-1])
+    return dz, lossless_sum(call, spread[:rows]).reshape(shape)
+
+
+def _tangents(call: Call, operands: Arrays, moved: Arrays, results: Arrays) -> dict[str, Tangent]:
+    ds = _sum_tangent(call, operands, moved)
+    if not call.epilogue:
+        return {"sum": ds}
+    shape = call.source.shape(operands)
+    ds = add(ds, jnp.broadcast_to(moved["bias"].astype(_F32), shape) if "bias" in moved else None)
+    if "pre_weight" in operands and (ds is not None or "pre_weight" in moved):
+        s = _norm.with_bias(_summed(call, call.source.value(operands, exact=False)), operands)
+        ds = _norm_tangent(call, s, ds, operands["pre_weight"], moved.get("pre_weight"))
+    z = results.get("residual", operands["x"])
+    if call.ranks.shard_residual:
+        dz, dy = _sharded_tangents(call, shape, z, ds, operands, moved)
+    else:
+        dz = add(ds, moved.get("residual"))
+        dy = _norm_tangent(call, z, dz, operands.get("weight"), moved.get("weight"))
+    tangents = {"residual": dz, "norm": dy}
+    # A cotangent has the dtype of its value, and in 8 or 4 bits most gradients round to zero.
+    cause = add(None if dy is None else dy.sum(), moved.get("scale"))
+    for name, codes in pick(results, "quant", "scales").items():
+        if cause is not None:
+            filled = retype(jnp.broadcast_to(cause, codes.shape), codes)
+            tangents[name] = undefined(filled, f"out.{name}")
+    return tangents
+
+
+def _one_rank(call: Call, operands: Arrays, moved: Arrays) -> tuple[Arrays, Arrays]:
+    """The results, and those of their tangents that are not zero."""
+    if "pre_weight" in operands and call.axes and not call.ranks.shard_residual:
+        return _in_two_calls(call, operands, moved)
+    results = bind(call, operands)
+    tangents = _tangents(call, operands, moved, results)
+    return results, {
+        name: retype(tangent, results[name])
+        for name, tangent in tangents.items()
+        if tangent is not None and name in results
+    }
+
+
+def _in_two_calls(call: Call, operands: Arrays, moved: Arrays) -> tuple[Arrays, Arrays]:
+    """The first norm's tangent needs the sum, which a call returns only if it ends at that norm."""
+
+    def first(arrays: Arrays) -> Arrays:
+        named = pick(arrays, *_source.OPERANDS, "bias", "pre_weight")
+        return {"weight" if name == "pre_weight" else name: a for name, a in named.items()}
+
+    def second(arrays: Arrays, before: Arrays) -> Arrays:
+        x = {"x": before["norm"]} if "norm" in before else {}
+        return x | pick(arrays, "residual", "weight", "scale")
+
+    middle = _one_rank(call.quantised(None), first(operands), first(moved))
+    local = call.replace(source=_source.PLAIN, collective=None)
+    inputs = second(operands, middle[0]), second(moved, middle[1])
+    results, tangents = _one_rank(local, *inputs)
+    if "residual" not in results:
+        results["residual"] = inputs[0]["x"]
+        tangents |= {"residual": inputs[1]["x"]} if "x" in inputs[1] else {}
+    return results, tangents
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tuple[list, list]:
+    operands = {name: jnp.asarray(a) for name, a in zip(call.operands, primals, strict=True)}
+    moved = {
+        name: jnp.asarray(tangent)
+        for name, tangent in zip(call.operands, tangents, strict=True)
+        if not isinstance(tangent, ad.Zero) and tangent.dtype != jax.dtypes.float0
+    }
+    if call.ranks.stacked is None:
+        results, nonzero = _one_rank(call, operands, moved)
+    else:
+        results, nonzero = over_stacked_ranks(call, _one_rank, operands, moved)
+    zeros = {name: ad.Zero(jax.typeof(a).to_tangent_aval()) for name, a in results.items()}
+    return [results[n] for n in call.results], [(zeros | nonzero)[n] for n in call.results]
+
+
+for _primitive in PRIMITIVES.values():
+    ad.primitive_jvps[_primitive] = _jvp

@@ -1,0 +1,92 @@
+"""The custom call that stands for our kernel in a compiled program.
+
+It names operands, options, the exchange and a logical group, and holds no pointer and no device id.
+ffi/binding/ reads it.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.mlir.dialects import stablehlo
+from jax.interpreters import mlir
+
+from jax_custom_ar._base import _native
+from jax_custom_ar._call._arguments import Since, Types
+from jax_custom_ar._call._call import Call
+from jax_custom_ar._call._epilogue import Epilogue
+from jax_custom_ar._planner._route import Plan
+
+# A row that fits neither registers nor shared memory waits in a scratch result, which has a row for
+# each block. The first figure is kSharedRowColumns in ffi/shared/params.h.
+_SHARED_ROW_COLUMNS = 24576
+_SCRATCH_ROWS = 128
+MAX_COLUMNS = 1 << 28
+
+_ENCODINGS: dict[type, Any] = {bool: np.int64, int: np.int64, float: np.float32, str: str}
+
+
+def _describe(call: Call, operands: Types, exchange: str) -> str:
+    """The call in words, for error messages."""
+    shape = ",".join(map(str, call.source.shape(operands)))
+    quant = f", {call.quant.kind}" if call.quant else ""
+    return f"{call.name}({operands['x'].dtype}[{shape}]{quant}) by {exchange}"
+
+
+def versioned(attributes: dict[str, Any]) -> dict[str, Any]:
+    """The attributes in the lowest version that says the call, so that older handlers run it.
+
+    The first handler has no defaults, so every attribute of version 1 is always written.
+    """
+    later = {name: a for name, a in attributes.items() if isinstance(a, Since)}
+    used = {name: a for name, a in later.items() if a.value != a.default}
+    plain = {name: a for name, a in attributes.items() if name not in later}
+    plain |= {name: a.value for name, a in used.items() if a.value is not None}
+    plain["version"] = max((a.version for a in used.values()), default=1)
+    return {name: _ENCODINGS[type(value)](value) for name, value in plain.items()}
+
+
+def emit(
+    ctx: mlir.LoweringRuleContext, args: Sequence[Any], call: Call, plan: Plan, group: str
+) -> Sequence[Any]:
+    """Emits the custom call, and returns the values of `call.results`."""
+    operands = call.one_rank(dict(zip(call.operands, ctx.avals_in, strict=True)))
+    shape, stacked = call.source.shape(operands), call.ranks.stacked
+    size, columns = math.prod(shape), shape[-1] if call.keeps_rows else 0
+    if columns > MAX_COLUMNS:
+        raise ValueError(f"x has {columns} columns; on a GPU a row has at most {MAX_COLUMNS}")
+    names, avals_in, args = list(call.operands), list(ctx.avals_in), list(args)
+    results, avals_out = list(call.results), list(ctx.avals_out)
+    if group and stacked is None:
+        names.append("partition")
+        avals_in.append(jax.core.ShapedArray((), np.uint32))
+        args.append(stablehlo.partition_id())
+    if call.epilogue and columns > _SHARED_ROW_COLUMNS:
+        copies = 1 if stacked is None else call.ranks.world
+        scratch = (copies, min(size // columns, _SCRATCH_ROWS), -(-columns // 8) * 8)
+        results.append("scratch")
+        avals_out.append(jax.core.ShapedArray(scratch, np.float32))
+    aliases = {}
+    if "residual" in names and (stacked is None or "residual" in stacked):
+        aliases[names.index("residual")] = results.index("residual")
+
+    attributes = {
+        "call": _describe(call, operands, plan.exchange),
+        "operands": " ".join(names),
+        "results": " ".join(results),
+        "elements": size,
+        "columns": columns,
+        "exchange": plan.exchange,
+        "group": group,
+        "second_island": sum(1 << rank for island in plan.islands[1:] for rank in island),
+        **call.source.attributes(),
+        **call.ranks.attributes(),
+        **(call.epilogue or Epilogue()).attributes(columns),
+    }
+    rule = jax.ffi.ffi_lowering(_native.TARGET, operand_output_aliases=aliases)
+    values = rule(
+        ctx.replace(avals_in=avals_in, avals_out=avals_out), *args, **versioned(attributes)
+    )
+    return list(values)[: len(call.results)]

@@ -1,0 +1,84 @@
+"""A collective call as separate steps: the source, a sum over ranks, and the epilogue."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_custom_ar._call import _epilogue, _source
+from jax_custom_ar._call._arguments import Arrays, pick
+from jax_custom_ar._call._call import Call
+from jax_custom_ar._call._quant import swizzle
+from jax_custom_ar._call._quantize import through_fp8_wire
+from jax_custom_ar._call._rounding import ordered_sum, rounded
+from jax_custom_ar._call._rows import gather_ranks, join_rows, split_rows
+from jax_custom_ar._planner import _exchanges
+from jax_custom_ar._planner._route import Plan
+from jax_custom_ar._rules._primitives import bind
+
+
+def _fp8_wire_sum(call: Call, plan: Plan, x: jax.Array) -> jax.Array:
+    """Every value that crosses a link is quantised first."""
+    parts = gather_ranks(through_fp8_wire(x if call.keeps_rows else x.ravel()), call.axes)
+    if plan.islands:
+        sums = [ordered_sum(parts[jnp.array(island)]) for island in plan.islands]
+        parts = through_fp8_wire(jnp.stack(sums))
+    total = ordered_sum(parts)
+    total = total if call.ranks.shard_residual else through_fp8_wire(total)
+    return rounded(total.reshape(x.shape), x.dtype)
+
+
+def _sum(call: Call, plan: Plan, x: jax.Array) -> jax.Array:
+    exchange = _exchanges.by_id(plan.exchange)
+    if plan.route == "flat_kernel":
+        return bind(call.sum_alone(), {"x": x})["sum"]
+    if exchange is _exchanges.PSUM:
+        return lax.psum(x, call.axes)
+    if exchange.bits == "lossy":
+        return _fp8_wire_sum(call, plan, x)
+    return rounded(ordered_sum(gather_ranks(x, call.axes)), x.dtype)
+
+
+def run(call: Call, plan: Plan, operands: Arrays) -> Arrays:
+    """Computes the call by any route but "kernel"."""
+    if call.ranks.stacked is not None:
+        return over_stacked_ranks(call, lambda each, own: run(each, plan, own), operands)
+    locally = Call.compute if plan.route == "plain_jax" else bind
+    local = call.replace(collective=None)
+    if not call.collective:
+        return locally(local, operands)
+    x = operands["x"]
+    if call.source != _source.PLAIN:
+        x = locally(local.replace(epilogue=None), pick(operands, *_source.OPERANDS))["sum"]
+    total = _sum(call, plan, x)
+    if not call.epilogue:
+        return {"sum": total}
+
+    local, rest = local.replace(source=_source.PLAIN), pick(operands, *_epilogue.OPERANDS)
+    if not call.ranks.shard_residual:
+        return {"residual": total} | locally(local, rest | {"x": total})
+
+    own = split_rows(total, call.axes)
+    local = local.quantised(call.quant and call.quant.linear())
+    results = {"residual": own} | locally(local, rest | {"x": own})
+    rows = math.prod(x.shape[:-1])
+    real = split_rows(jnp.ones((rows, 1), bool), call.axes)
+    kept = jnp.where(real, results.pop("residual"), 0)
+    for name, shard in results.items():
+        results[name] = join_rows(shard, call.axes, rows).reshape(*x.shape[:-1], shard.shape[-1])
+    if call.quant and call.quant.swizzled:
+        results["scales"] = swizzle(results["scales"])
+    return results | {"residual": kept}
+
+
+def over_stacked_ranks(call: Call, function: Callable[..., Any], *arrays: Arrays) -> Any:
+    """`function(call, *arrays)` as each rank sees it, for ranks that are a leading dimension."""
+    axis, stacked = object(), call.ranks.stacked or ()
+    each = call.across(stacked=None, axes=(axis,))
+    dims = tuple({name: 0 if name in stacked else None for name in named} for named in arrays)
+    return jax.vmap(
+        lambda *own: function(each, *own), dims, axis_name=axis, axis_size=call.ranks.world
+    )(*arrays)

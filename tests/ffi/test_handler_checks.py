@@ -1,0 +1,170 @@
+"""A custom call that is built by hand is refused before it can read or write out of bounds."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jax_custom_ar._base import _native
+from tests.support import routes
+from tests.support.oracle import BF16, F32
+
+pytestmark = pytest.mark.needs(kernels=routes.KERNELS, ranks="vmap")
+
+E4M3, E2M1 = jnp.float8_e4m3fn, jnp.float4_e2m1fn
+USUAL = {
+    "version": 1,
+    "call": "a call built by hand",
+    "stacked": "x",
+    "ranks": 4,
+    "elements": 6 * 64,
+    "columns": 64,
+    "source": "plain",
+    "exchange": "two_shot",
+    "group": "vmap/4",
+    "world": 4,
+    "second_island": 0,
+    "eps": 0.0,
+    "weight_offset": 0.0,
+    "round_before_weight": 0,
+    "shard_residual": 0,
+    "quant": "none",
+    "quant_block": 0,
+    "swizzled": 0,
+}
+ROWS, ROW, WIDE = ((4, 6, 64), BF16), ((64,), BF16), ((4, 1, 24584), BF16)
+# Each is valid: (operands, results, attributes). Between them they have every kind of buffer.
+CALLS = {
+    "sum": ({"x": ROWS}, {"sum": ROWS}, {"columns": 0}),
+    "nvfp4": (
+        {"x": ROWS, "bias": ROW, "pre_weight": ROW, "residual": ((6, 64), F32), "weight": ROW}
+        | {"scale": ((1,), F32)},
+        {"norm": ROWS, "residual": ((4, 6, 64), F32), "quant": ((4, 6, 64), E2M1)}
+        | {"scales": ((4, 512), E4M3)},
+        {"quant": "nvfp4", "quant_block": 16, "swizzled": 1},
+    ),
+    "sharded": (
+        {"x": ROWS, "residual": ((4, 2, 64), BF16)},
+        {"residual": ((4, 2, 64), BF16), "quant": ((4, 6, 64), E4M3), "scales": ((4, 6, 2), F32)},
+        {"stacked": "x residual", "shard_residual": 1, "quant": "dynamic_fp8", "quant_block": 37},
+    ),
+    "expert_sum": (
+        {"x": ((4, 3, 6, 64), BF16), "expert_weights": ((3, 6), F32)}
+        | {"expert_count": ((1,), np.int32), "shared": ((6, 64), BF16)},
+        {"sum": ROWS},
+        {"source": "expert_sum"},
+    ),
+    "expert_gather": (
+        {"x": ((4, 5, 64), BF16), "expert_weights": ((6, 2), BF16)}
+        | {"expert_indices": ((6, 2), np.int32)},
+        {"sum": ROWS},
+        {"source": "expert_gather"},
+    ),
+    "wide": (
+        {"x": WIDE},
+        {"norm": WIDE, "scratch": ((4, 1, 24584), F32)},
+        {"elements": 24584, "columns": 24584},
+    ),
+}
+BUFFERS = [
+    pytest.param(name, side, role, id=f"{name}-{('operand', 'result')[side]}-{role}")
+    for name, call in CALLS.items()
+    for side in (0, 1)
+    for role in call[side]
+]
+
+
+def call(operands, results, changes):
+    """Runs the call on operands that are all ones. An attribute that is None is left out."""
+    attributes = USUAL | {"operands": " ".join(operands), "results": " ".join(results)} | changes
+    types = {int: np.int64, float: np.float32, str: str}
+    attributes = {k: types[type(v)](v) for k, v in attributes.items() if v is not None}
+    target = jax.ffi.ffi_call(_native.TARGET, [jax.ShapeDtypeStruct(*r) for r in results.values()])
+    values = jax.jit(lambda *a: target(*a, **attributes))(*(np.ones(*o) for o in operands.values()))
+    return dict(zip(results, map(np.asarray, values), strict=True))
+
+
+def assert_refused(ranks, message, *description):
+    group = routes.connect(ranks)
+    before = group.connection.epochs()
+    with pytest.raises(routes.CALL_FAILED, match=f"jax_custom_ar: .*{message}"):
+        call(*description)
+    assert group.connection.epochs() == before
+
+
+@pytest.mark.parametrize(
+    ("name", "result", "value"),
+    [
+        ("sum", "sum", 4),
+        ("nvfp4", "residual", 2),
+        ("sharded", "quant", 448),
+        ("expert_sum", "sum", 8),
+        ("expert_gather", "sum", 8),
+        ("wide", "norm", 1),
+    ],
+)
+def test_the_unchanged_calls_run(ranks, name, result, value):
+    with routes.connect(ranks).kernels_ran():
+        routes.assert_all(call(*CALLS[name])[result], value)
+
+
+@pytest.mark.parametrize("change", ["short", "dtype"])
+@pytest.mark.parametrize(("name", "side", "role"), BUFFERS)
+def test_every_buffer_is_checked(ranks, name, side, role, change):
+    description = [dict(part) for part in CALLS[name]]
+    shape, dtype = description[side][role]
+    short = (int(np.prod(shape)) - 1,)
+    description[side][role] = (short, dtype) if change == "short" else (shape, np.int8)
+    # The indices say how many weights there are, so a mismatch may be laid to either.
+    named = "expert_" if role == "expert_indices" else f"{role} "
+    assert_refused(ranks, f"{named}.*(elements|dtype|bfloat16)", *description)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("sum", {"version": 2}, "version 2 .* reads version 1; upgrade"),
+        ("sum", {"elements": None}, "elements is missing or mistyped"),
+        ("sum", {"elements": 384.0}, "elements is missing or mistyped"),
+        ("sum", {"elements": -384}, "elements is -384"),
+        ("sum", {"elements": 2**32 + 384}, "x has 1536 elements"),
+        ("sum", {"elements": 2**62 + 384}, "elements is"),
+        ("sum", {"columns": 100}, "columns must divide elements"),
+        ("sum", {"world": 17}, "world is 17"),
+        ("sum", {"ranks": 2}, "ranks must be 1 or world"),
+        ("sum", {"ranks": 1}, "partition goes with"),
+        ("sum", {"world": 2, "ranks": 2, "elements": 768}, "do not match the group"),
+        ("sum", {"group": "vmap/13"}, r"call jax_custom_ar\.connect_vmap\(13"),
+        ("sum", {"exchange": "ring"}, "there is no exchange 'ring'"),
+        ("sum", {"exchange": "none"}, "world is 4"),
+        ("sum", {"exchange": "fp8_wire_islands", "second_island": 7}, "must hold half"),
+        ("sum", {"exchange": "fp8_wire_islands", "second_island": 48}, "second_island is 48"),
+        ("sum", {"operands": "x weight"}, "a plain sum takes no operand"),
+        ("sum", {"operands": "x x"}, "listed twice"),
+        ("sum", {"operands": ""}, "x is missing"),
+        ("sum", {"stacked": ""}, "x has 1536 elements"),
+        ("sum", {"source": "expert_gather"}, "expert_indices goes with"),
+        ("wide", {"operands": "x weight"}, "not those that its attributes list"),
+        ("wide", {"results": "norm residual"}, "need scratch"),
+        ("wide", {"columns": 0}, "only a plain sum may leave it 0"),
+        ("nvfp4", {"quant": "int4"}, "'int4', which is unknown"),
+        ("nvfp4", {"quant_block": 0}, "quant_block is 0"),
+        ("nvfp4", {"quant_block": 8}, "must be the format's"),
+        ("nvfp4", {"columns": 24}, "must be the format's, and divide columns"),
+        ("nvfp4", {"quant": "mxfp8", "quant_block": 32}, "scale goes with"),
+        ("sharded", {"quant_block": 1}, "scales has 48 elements"),
+        ("sharded", {"swizzled": 1}, "swizzled is 1"),
+        ("sharded", {"shard_residual": 0}, "residual has 512 elements"),
+        ("sharded", {"exchange": "one_shot"}, "with a sharded residual"),
+    ],
+    ids=lambda value: ",".join(f"{k}={v}" for k, v in value.items()) if type(value) is dict else "",
+)
+def test_every_attribute_is_checked(ranks, name, changes, message):
+    operands, results, attributes = CALLS[name]
+    assert_refused(ranks, message, operands, results, attributes | changes)
+
+
+def test_a_row_that_does_not_fit_the_workspace_is_refused(ranks):
+    rows = ((4, 1, 1 << 20), BF16)
+    sizes = {"elements": 1 << 20, "columns": 1 << 20}
+    assert_refused(ranks, "do not fit the workspace", {"x": rows}, {"sum": rows}, sizes)

@@ -1,0 +1,109 @@
+"""Exhaustive spin searches of the exchange protocol; docs/protocol.md says what they cover."""
+
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+MODELS = Path(__file__).parents[1] / "models"
+
+pytestmark = [
+    pytest.mark.skipif(not shutil.which("spin"), reason="the model checker spin is not installed"),
+    # spin preprocesses with gcc, whichever compiler builds the verifier.
+    pytest.mark.skipif(not shutil.which("gcc"), reason="spin needs the C compiler gcc"),
+]
+
+
+def run(directory, *command):
+    done = subprocess.run(command, cwd=directory, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def search(directory, options, *, optimise, deadlocks=True):
+    """Returns the verifier's report, for options such as "W=3 ROWS=4" from options.pml."""
+    shutil.copytree(MODELS, directory, dirs_exist_ok=True)
+    defines = [f"-D{option}" for option in options.split()]
+    complaints = run(directory, "spin", *defines, "-a", "all_reduce.pml")
+    assert not complaints
+    flags = ["-DSAFETY", "-DNOREDUCE", "-DNOFAIR", "-DMEMLIM=2048", "-Og" if optimise else "-O0"]
+    run(directory, "gcc", "-w", *flags, "-o", "pan", "pan.c")
+    return run(directory, "./pan", "-n", "-w22", "-m100000", *([] if deadlocks else ["-E"]))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "W=2 BLOCKS=2 ROWS=3 LAG=1",
+        "W=2 BLOCKS=1 ROWS=4 LAG=2",
+        "W=3 BLOCKS=1 ROWS=4 LAG=1",
+        "W=3 BLOCKS=1 ROWS=2 LAG=0",
+        "W=3 BLOCKS=2 EXCHANGES=ONE_SHOT+ONE_SHOT_PULL+TWO_SHOT",
+        "W=4 ISLANDS=2 ROWS=3 EXCHANGES=ONE_SHOT+FP8_WIRE",
+        "W=2 FAULTS=1 CALLS=3",
+        "W=2 FAULTS=2 CALLS=3 EXCHANGES=ONE_SHOT+ONE_SHOT_PULL+TWO_SHOT",
+        "W=2 FAULTS=1 CALLS=3 BLOCKS=2 EXCHANGES=ONE_SHOT_PULL+TWO_SHOT",
+        "W=3 FAULTS=1 CALLS=3 ROWS=1 EXCHANGES=ONE_SHOT_PULL+TWO_SHOT",
+        "W=3 FAULTS=1 CALLS=3 ROWS=1 EXCHANGES=ONE_SHOT",
+    ],
+)
+def test_protocol_is_safe(tmp_path, options):
+    report = search(tmp_path, options, optimise=True)
+    assert "errors: 0" in report, report
+    # A search that runs out of depth or memory also reports no errors.
+    assert "Full statespace search" in report, report
+    assert not re.search("not completed|too small|MEMLIM|out of memory", report), report
+    assert re.search(r"assertion violations\s+\+", report), report
+    assert re.search(r"invalid end states\s+\+", report), report
+
+
+DEADLOCK = "0"  # no assertions, which leaves spin's own check
+
+
+@pytest.mark.parametrize(
+    ("bug", "exchanges", "broken", "options"),
+    [
+        ("ONE_LAMPORT_BUFFER", "ONE_SHOT", "NO_OVERWRITE", ""),
+        ("ONE_LAMPORT_BUFFER", "MULTICAST_ONE_SHOT", "NO_OVERWRITE", ""),
+        ("ONE_LAMPORT_BUFFER", "TWO_SHOT", "NO_OVERWRITE", ""),
+        ("ONE_LAMPORT_BUFFER", "SHARDED", "NO_OVERWRITE", ""),
+        ("ONE_LAMPORT_BUFFER", "FP8_WIRE", "NO_OVERWRITE", "W=4 ISLANDS=2"),
+        ("ONE_LAMPORT_BUFFER", "MULTICAST_TWO_SHOT+ONE_SHOT", "NO_OVERWRITE", ""),
+        ("ONE_STAGING_BUFFER", "ONE_SHOT_PULL", "RIGHT_OUTPUT", ""),
+        ("ONE_STAGING_BUFFER", "ONE_SHOT_PULL+MULTICAST_TWO_SHOT", "NO_OVERWRITE", ""),
+        ("ONE_HEADER_BUFFER", "ONE_SHOT", DEADLOCK, ""),
+        ("CLEAR_BEFORE_READING", "ONE_SHOT", DEADLOCK, ""),
+        ("CLEAR_BEFORE_READING", "TWO_SHOT", DEADLOCK, ""),
+        ("CLEAR_BEFORE_READING", "MULTICAST_TWO_SHOT", DEADLOCK, ""),
+        ("NEVER_CLEAR", "ONE_SHOT", "RIGHT_OUTPUT", ""),
+        ("NEVER_CLEAR", "TWO_SHOT", "RIGHT_OUTPUT", ""),
+        ("IGNORE_OWN_COPY", "MULTICAST_ONE_SHOT+TWO_SHOT", "RIGHT_OUTPUT", ""),
+        ("IGNORE_OWN_COPY", "MULTICAST_SHARDED", "NO_OVERWRITE", ""),
+        ("CHECK_HALF_A_WORD", "ONE_SHOT", "RIGHT_OUTPUT", ""),
+        ("CHECK_HALF_A_WORD", "TWO_SHOT", "RIGHT_OUTPUT", ""),
+        ("CHECK_HALF_A_WORD", "SHARDED_FP8", "RIGHT_OUTPUT", ""),
+        ("NO_HEADERS", "ONE_SHOT", "RIGHT_OUTPUT", "FAULTS=1"),
+        ("NO_HEADERS", "ONE_SHOT_PULL", "RIGHT_OUTPUT", "FAULTS=1"),
+        ("NO_HEADERS", "TWO_SHOT", "RIGHT_OUTPUT", "FAULTS=1"),
+        ("NO_HEADERS", "ONE_SHOT+TWO_SHOT", "INVARIANT", "FAULTS=1 W=3 BLOCKS=2 CALLS=1"),
+        ("OLD_HEADER_DIFFERS", "ONE_SHOT", "NO_FALSE_ALARM", ""),
+        ("FLAG_BEFORE_DATA", "ONE_SHOT_PULL", "RIGHT_OUTPUT", ""),
+        ("FLAG_BEFORE_DATA", "MULTICAST_TWO_SHOT", "RIGHT_OUTPUT", ""),
+        ("FLAG_MUST_EQUAL", "ONE_SHOT_PULL", DEADLOCK, ""),
+        ("SEND_AFTER_FAILURE", "ONE_SHOT", "RIGHT_OUTPUT", "FAULTS=1"),
+        ("SEND_AFTER_FAILURE", "ONE_SHOT_PULL", "RIGHT_OUTPUT", "FAULTS=1"),
+        ("SEND_AFTER_FAILURE", "TWO_SHOT", "RIGHT_OUTPUT", "FAULTS=1"),
+        ("PEERS_NOT_TOLD", "TWO_SHOT", DEADLOCK, "FAULTS=1"),
+        ("FORGET_OWN_FAILURE", "ONE_SHOT", "FAILURE_STICKS", "FAULTS=1"),
+    ],
+)
+def test_broken_protocol_is_caught(tmp_path, bug, exchanges, broken, options):
+    """Only the property named `broken` is checked, so no other can stand in for it."""
+    options = f"BUG={bug} EXCHANGES={exchanges} CHECKS={broken} {options}"
+    report = search(tmp_path, options, optimise=False, deadlocks=broken == DEADLOCK)
+    # The mask tells our assertions from spin's own, such as an index out of range.
+    violation = r"assertion violated \( !\(\((\d+)&\1\)"
+    finding = "invalid end state" if broken == DEADLOCK else violation
+    assert re.search(f"pan:1: {finding}", report), report

@@ -1,0 +1,85 @@
+"""The manual's examples run, its links lead somewhere, and its reference is complete."""
+
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+
+import jax_custom_ar as car
+from jax_custom_ar._base import _config
+from jax_custom_ar._planner._exchanges import STRATEGIES
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+REFERENCE = (ROOT / "docs" / "api.md").read_text()
+FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+# These pages show fragments, which go on from the names that this code defines.
+PRELUDES = {
+    "guarantees.md": """
+import jax
+import jax_custom_ar as car
+
+mesh = jax.make_mesh((4,), ("tp",))
+connection = car.connect(mesh, "tp")
+x = jax.device_put(jax.numpy.ones(4), jax.NamedSharding(mesh, jax.P("tp")))
+step = jax.jit(jax.shard_map(lambda x: car.all_reduce(x, "tp"), mesh=mesh, out_specs=jax.P()))
+"""
+}
+
+
+def each(pages):
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
+
+
+def examples(page):
+    """The page's Python blocks, padded so that a traceback gives the page's own line."""
+    text = page.read_text()
+    blocks = (block for block in FENCE.finditer(text) if block[1] == "python")
+    return ["\n" * text.count("\n", 0, block.start(2)) + block[2] for block in blocks]
+
+
+def prose(page):
+    return FENCE.sub("", page.read_text())
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@each([page for page in PAGES if examples(page)])
+def test_the_examples_run_in_order(page):
+    names = {"__name__": "__main__"}
+    exec(PRELUDES.get(page.name, ""), names)
+    for code in examples(page):
+        exec(compile(code, str(page), "exec"), names)
+
+
+@each(PAGES)
+def test_relative_links_resolve(page):
+    broken = []
+    for link in re.findall(r"\]\((?!\w+:)([^)\s]+)\)", prose(page)):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(link)
+    assert not broken
+
+
+def test_the_reference_names_everything_public():
+    assert not [name for name in car.__all__ if not re.search(rf"`{name}[`(]", REFERENCE)]
+
+
+@pytest.mark.parametrize("name", [n for n in car.__all__ if inspect.isfunction(getattr(car, n))])
+def test_the_reference_gives_each_function_its_parameters(name):
+    shown = re.search(rf"[`\n]{name}\(([^)]*)\)", REFERENCE)
+    assert shown, f"docs/api.md has no signature of {name}"
+    listed = [part.partition("=")[0].strip(" \n*") for part in shown[1].split(",")]
+    assert list(filter(None, listed)) == list(inspect.signature(getattr(car, name)).parameters)
+
+
+def test_the_reference_names_every_variable_and_strategy():
+    read = re.findall(r'(?:_read\(|_switch\(|_PREFIX \+ )"(\w+)"', inspect.getsource(_config))
+    assert set(re.findall(r"`JAX_CUSTOM_AR_(\w+)`", REFERENCE)) == set(read)
+    assert not [name for name in STRATEGIES if f"`{name}`" not in REFERENCE]

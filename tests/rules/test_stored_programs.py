@@ -1,0 +1,65 @@
+"""Programs that run later or elsewhere: compiled ahead of time, cached on disk, or exported."""
+
+import dataclasses
+import re
+
+import jax
+import pytest
+
+from jax_custom_ar._base import _native
+from tests import scenarios
+from tests.data import make_stored_exports as samples
+from tests.scenarios.stored_programs import INPUTS, check, program
+from tests.support import routes
+
+VERSIONS = range(1, _native.ATTRIBUTE_VERSION + 1)
+
+
+def require_serialisation():
+    pytest.importorskip("flatbuffers", reason="jax.export needs flatbuffers to serialise")
+
+
+def stored(ranks, version=_native.ATTRIBUTE_VERSION):
+    require_serialisation()
+    return jax.export.deserialize(bytearray(samples.path(ranks, version).read_bytes()))
+
+
+@routes.ON_KERNELS
+def test_a_program_is_compiled_from_shapes_alone(ranks):
+    group = routes.connect(ranks)
+    arguments = group.put(INPUTS)
+    shapes = jax.tree.map(
+        lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=a.sharding), arguments
+    )
+    compiled = group.jit(program).lower(*shapes).compile()
+    with group.kernels_ran(2):
+        check(group, compiled(*arguments))
+
+
+@pytest.mark.needs(kernels=routes.KERNELS, ranks="vmap")
+def test_a_new_process_runs_from_the_compilation_cache_and_from_an_export(way, tmp_path):
+    require_serialisation()
+    # One GPU has no mesh, but the emulator has.
+    ranks = "devices" if way.kernels == "emulated" else "vmap"
+    for action in ("store", "load"):
+        scenarios.run(way, "stored_programs", action, tmp_path, ranks=ranks)
+
+
+@routes.ON_KERNELS
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_stored_export_still_runs(ranks, version):
+    group = routes.connect(ranks)
+    exported = stored("vmap" if group.mesh is None else "mesh", version)
+    if group.way.kernels == "emulated":
+        exported = dataclasses.replace(exported, platforms=("cpu",))
+    with group.kernels_ran(2):
+        check(group, jax.jit(exported.call)(*group.put(INPUTS)))
+
+
+@pytest.mark.parametrize("kind", ["vmap", "mesh"])
+def test_the_attributes_have_not_changed_without_a_new_version(kind):
+    def attributes(exported):
+        return set(re.findall(r"@jax_custom_ar\(.*?config = (\{.*?\})", exported.mlir_module()))
+
+    today = attributes(samples.exported(kind))
+    assert len(today) == 2 and today == attributes(stored(kind))

@@ -1,0 +1,1 @@
+"""What the tests share: ranks, cases, the oracle, and stand-ins for hardware."""

@@ -1,0 +1,347 @@
+"""A call and its inputs as data: how to make them, run them on ranks and check them."""
+
+import contextlib
+import dataclasses
+import itertools
+import math
+import random
+import re
+import zlib
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jax_custom_ar as car
+from tests.support import oracle, ways
+from tests.support.oracle import BF16, F16, F32
+from tests.support.ways import AXIS
+
+DTYPES = {"bf16": BF16, "f16": F16, "f32": F32}
+EXACT = ("one_shot", "one_shot_pull", "two_shot")
+MULTICAST = ("multicast_one_shot", "multicast_two_shot")
+FP8_WIRE = ("fp8_wire", "fp8_wire_islands")
+EXCHANGES = (*EXACT, *MULTICAST, *FP8_WIRE)
+SOURCES = ("plain", "sum", "bare_sum", "gather", "bare_gather")
+QUANTS = {
+    None: None,
+    "fp8": car.FP8(np.float32(0.007)),
+    "row": car.DynamicFP8(),
+    "block128": car.DynamicFP8(128),
+    "block4": car.DynamicFP8(4),
+    "block37": car.DynamicFP8(37),
+    "mxfp8": car.MXFP8(),
+    "mxfp8_swizzled": car.MXFP8("swizzled"),
+    "nvfp4": car.NVFP4(np.float32(0.003)),
+    "nvfp4_swizzled": car.NVFP4(np.float32(0.003), "swizzled"),
+}
+# The kernels on the host are slow, so they get no case that moves more bytes between its ranks.
+EMULATED_BYTES = 3 << 20
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """One call.
+
+    Attributes:
+      via: a strategy, one of `EXCHANGES`, or "local" for `rms_norm`.
+      norm: False for `all_reduce`.
+      source: a "bare" one has none of its optional operands.
+      experts: how many terms a source's row has.
+      residual, weight, bias, pre_weight: "T", "f32" or None.
+      multiprocessors, workspace_bytes: passed to `connect`.
+    """
+
+    via: str = "auto"
+    world: int = 4
+    dtype: str = "bf16"
+    shape: tuple[int, ...] = (3, 256)
+    norm: bool = True
+    source: str = "plain"
+    experts: int = 3
+    residual: str | None = "T"
+    weight: str | None = "T"
+    bias: str | None = None
+    pre_weight: str | None = None
+    eps: float = 1e-6
+    weight_offset: float = 0.0
+    round_before_weight: bool = False
+    quant: str | None = None
+    keep_norm: bool = False
+    shard_residual: bool = False
+    multiprocessors: int | None = None
+    workspace_bytes: int | None = None
+
+    def __str__(self):
+        words = [self.via, f"W{self.world}", self.dtype, "x".join(map(str, self.shape))]
+        for field in dataclasses.fields(self)[4:]:
+            if (value := getattr(self, field.name)) != field.default:
+                named = {True: field.name, False: f"no_{field.name}"}
+                words.append(named[value] if type(value) is bool else f"{field.name}={value}")
+        return "-".join(words)
+
+    def is_valid(self):
+        multiple = {"mxfp8": 32, "nvfp4": 16}.get(str(self.quant)[:5], 1)
+        return not (
+            (self.norm and self.shape[-1] % multiple)
+            or (self.source != "plain" and len(self.shape) != 2)
+            or (self.weight_offset and not (self.weight or self.pre_weight))
+            or (self.shard_residual and ("one_shot" in self.via or self.via == "local"))
+            or (self.via == "fp8_wire_islands" and (self.world % 2 or self.world < 4))
+            or (self.via == "fp8_wire_islands" and self.shard_residual)
+        )
+
+    def param(self, *marks):
+        """The case as a pytest parameter, which is deselected in ways that cannot run it."""
+        needs = {"world": self.world, "collectives": self.via == "xla" or self.world > 16}
+        # A short row costs about as much as one of 4 KiB.
+        row_bytes = max(math.prod(self.shape[-1:]) * DTYPES[self.dtype].itemsize, 4096)
+        moved = math.prod(self.shape[:-1]) * row_bytes * self.world * max(self.world // 2, 1)
+        if moved > EMULATED_BYTES:
+            needs["kernels"] = ("plain", "cuda")
+        return pytest.param(self, id=str(self), marks=[pytest.mark.needs(**needs), *marks])
+
+    @property
+    def strategy(self):
+        return "multicast" if self.via in MULTICAST else self.via.removesuffix("_islands")
+
+    @property
+    def islands(self):
+        halves = (tuple(range(first, self.world, 2)) for first in (0, 1))
+        return tuple(halves) if self.via == "fp8_wire_islands" else ()
+
+    @property
+    def topology(self):
+        """What makes the planner choose a variant of a strategy."""
+        if self.islands:
+            return car.Topology(self.world, "pcie", islands=self.islands)
+        if self.via not in MULTICAST:
+            return None
+        ladders = {e: dict.fromkeys((1, 1 << 40), 1 if e == self.via else 9) for e in MULTICAST}
+        tuning = car.Tuning.from_measurements("", self.world, "nvswitch", ladders)
+        return car.Topology(self.world, "nvswitch", multicast=True, tuning=tuning)
+
+    @property
+    def norm_options(self):
+        return {k: getattr(self, k) for k in ("eps", "weight_offset", "round_before_weight")}
+
+    def connect(self, ranks):
+        options = {k: getattr(self, k) for k in ("topology", "multiprocessors", "workspace_bytes")}
+        return ranks(self.world, **{k: v for k, v in options.items() if v is not None})
+
+    def call(self, x, operands):
+        """One rank's call."""
+        if not self.norm:
+            return car.all_reduce(x, AXIS, strategy=self.strategy)
+        options = self.norm_options | {"keep_norm": self.keep_norm} | operands
+        if self.via == "local":
+            return car.rms_norm(x, **options)
+        return car.all_reduce_rms_norm(
+            x, AXIS, strategy=self.strategy, shard_residual=self.shard_residual, **options
+        )
+
+    def inputs(self):
+        """Every rank's `x` as `[W, ...]`, and the whole operands of the epilogue by name."""
+        rng, dtype = np.random.default_rng(zlib.crc32(str(self).encode())), DTYPES[self.dtype]
+        # Where the order of the sum is not promised, small integers make every order exact.
+        whole = self.via in ("auto", "xla", *MULTICAST)
+
+        def draw(*shape, largest=2, dtype=dtype):
+            shape = (self.world, *shape)
+            if whole:
+                return rng.integers(-largest, largest + 1, shape).astype(np.float32).astype(dtype)
+            return rng.standard_normal(shape, np.float32).astype(dtype)
+
+        x = draw(*self.shape, largest=14) if self.source == "plain" else self._experts(rng, draw)
+        if not self.norm:
+            return x, {}
+        operands = {"quant": QUANTS[self.quant]}
+        for name in ("residual", "bias", "weight", "pre_weight"):
+            if kind := getattr(self, name):
+                shape = self.shape if name == "residual" else self.shape[-1:]
+                values = rng.standard_normal(shape, np.float32)
+                if name.endswith("weight"):
+                    values = np.copysign(rng.uniform(0.25, 1.5, shape), values)
+                operands[name] = values.astype(dtype if kind == "T" else F32)
+        return x, operands
+
+    def _experts(self, rng, draw):
+        (rows, columns), experts = self.shape, self.experts
+        if self.source == "bare_sum":
+            return car.ExpertSum(draw(experts, rows, columns), draw(experts, rows))
+        if self.source == "sum":
+            outputs = draw(experts, rows, columns)
+            count = (np.arange(self.world) + experts - 1) % (experts + 1)
+            outputs[np.arange(experts) >= count[:, None]] = np.nan
+            weights = draw(experts + 1, rows, dtype=F32)
+            return car.ExpertSum(outputs, weights, count.astype(np.int32), draw(rows, columns))
+        outputs = draw(rows + 2, columns)
+        indices = rng.integers(-1, rows + 3, (self.world, rows, experts), np.int32)
+        if self.source == "bare_gather":
+            return car.ExpertGather(outputs, indices)
+        weights = draw(rows, experts, dtype=F32 if rows % 2 else outputs.dtype)
+        return car.ExpertGather(outputs, indices, weights, draw(rows, columns))
+
+    def parts(self, x):
+        """What each rank contributes."""
+        if self.source == "plain":
+            return x
+        source = oracle.expert_sum if isinstance(x, car.ExpertSum) else oracle.expert_gather
+        each = (jax.tree.map(lambda a, rank=rank: a[rank], x) for rank in range(self.world))
+        return np.stack([source(**vars(own)) for own in each])
+
+    def expected_sum(self, x):
+        parts = self.parts(x)
+        if self.via not in FP8_WIRE or self.world == 1:
+            return oracle.ordered_sum(parts).astype(parts.dtype)
+        rows = parts if self.norm or self.source != "plain" else parts.reshape(self.world, -1)
+        total = oracle.fp8_wire_sum(rows, self.islands, gathered=not self.shard_residual)
+        return total.reshape(self.shape).astype(parts.dtype)
+
+
+def _assert_lowered_to_kernel(case, group, text):
+    if case.world == 1 or case.via == "xla":
+        assert "@jax_custom_ar" in text or not case.norm, "the epilogue is not our kernel"
+    elif case.via in EXCHANGES:
+        one_gpu = len({gpu.uuid for gpu in group.connection.gpus}) == 1
+        if case.via not in MULTICAST or one_gpu or group.connection.topology.multicast:
+            assert f'exchange = "{case.via}"' in text, f"it fell back: {group.connection.topology}"
+
+
+def run(case, group, x, operands, launches=1):
+    """The call's results on each local rank, and its norm even if it keeps only the codes."""
+    own, replicated = {}, dict(operands)
+    if case.shard_residual and "residual" in operands:
+        own["residual"] = oracle.split_rows(replicated.pop("residual"), case.world)
+    elif group.mesh is None and "residual" in operands and case.shape[0] % 2:
+        # Under vmap only a residual of each rank's own is updated in place.
+        own["residual"] = np.stack([replicated.pop("residual")] * case.world)
+
+    def fn(x, own, replicated):
+        out = case.call(x, own | replicated)
+        if case.quant and not case.keep_norm:
+            return out, case.call(x, own | replicated | {"quant": None}).norm
+        return out, getattr(out, "norm", None)
+
+    plain = group.way.kernels == "plain"
+    arguments = group.put([x, own], [replicated])
+    declare = plain and case.islands
+    with car.declare_topology(case.topology) if declare else contextlib.nullcontext():
+        lowered = group.jit(fn).lower(*arguments)
+    empty = math.prod(case.shape) == 0
+    if not (plain or empty or case.world > 16):
+        _assert_lowered_to_kernel(case, group, lowered.as_text())
+    by_xla = case.via == "xla" or (case.via == "auto" and group.connection.topology.over_pcie)
+    if by_xla or empty or case.world > 16:
+        return group.fetch(lowered.compile()(*arguments))
+    with group.kernels_ran(launches):
+        return group.fetch(lowered.compile()(*arguments))
+
+
+def check(case, ranks, launches=1):
+    """Runs the case, and holds every result to the oracle."""
+    group, (x, operands) = case.connect(ranks), case.inputs()
+    out, y = run(case, group, x, operands, launches)
+    s = case.expected_sum(x)
+    if not case.norm:
+        oracle.assert_equal("sum", group.agreed(out), s)
+        return
+    z = out.residual
+    out = dataclasses.replace(out, residual=None if case.shard_residual else z)
+    out, y = group.agreed((out, y))
+    assert (out.norm is not None) == (case.keep_norm or not case.quant)
+    oracle.assert_type("norm", y, case.shape, s.dtype)
+    if case.quant:
+        oracle.check_quant(operands["quant"], y, out.quant, out.scales)
+    else:
+        assert out.quant is None and out.scales is None
+
+    residual = operands.get("residual")
+    if case.shard_residual:
+        numbers = oracle.split_rows(
+            np.arange(1, math.prod(case.shape[:-1]) + 1)[:, None], case.world
+        )
+        numbers = numbers[group.local_ranks, :, 0]
+        assert z.shape == (*numbers.shape, case.shape[-1])
+        assert not oracle.f32(z[numbers == 0]).any(), "the residual's padding is not zero"
+
+        def local_rows(whole):
+            return whole.reshape(-1, case.shape[-1])[numbers[numbers > 0] - 1]
+
+        z, (s, y, residual) = z[numbers > 0], jax.tree.map(local_rows, (s, y, residual))
+    else:
+        z = out.residual
+    bias, pre_weight = operands.get("bias"), operands.get("pre_weight")
+    oracle.check_residual(z, s, bias, pre_weight, residual, **case.norm_options)
+    oracle.check_norm(y, z, operands.get("weight"), s.dtype, **case.norm_options)
+
+
+def pairwise(base, **factors):
+    """A short, fixed list of valid cases with every two values that can go together."""
+    rng, names = random.Random(0), list(factors)
+
+    def pairs(choice):
+        return set(itertools.combinations(enumerate(choice), 2))
+
+    def case(choice):
+        values = {name: factors[name][i] for name, i in zip(names, choice, strict=True)}
+        return dataclasses.replace(base, **values)
+
+    def complete(pair):
+        fixed = dict(pair)
+        draws = (
+            [fixed.get(f, rng.randrange(len(factors[name]))) for f, name in enumerate(names)]
+            for _ in range(200)
+        )
+        return itertools.islice((choice for choice in draws if case(choice).is_valid()), 25)
+
+    values = [(f, i) for f, name in enumerate(names) for i in range(len(factors[name]))]
+    wanted = [(a, b) for a, b in itertools.combinations(values, 2) if a[0] != b[0]]
+    missing, chosen = set(wanted), []
+    # The rarest pairs go first; the others mostly come with them.
+    for pair in sorted(wanted, key=lambda p: -math.prod(len(factors[names[f]]) for f, _ in p)):
+        if pair in missing:
+            best = max(complete(pair), key=lambda c: len(pairs(c) & missing), default=None)
+            if best is not None:
+                missing -= pairs(best)
+                chosen.append(case(best))
+    return chosen
+
+
+def lower_for_cuda(case, mesh, platform="cuda", topology=None):
+    """The case lowered with no device at hand: on `mesh`, or under vmap if that is None."""
+    x, operands = case.inputs()
+    own = {}
+    if case.shard_residual and "residual" in operands:
+        own["residual"] = oracle.split_rows(operands.pop("residual"), case.world)
+
+    def describe(arrays, spec):
+        sharding = mesh and NamedSharding(mesh, spec)
+        return jax.tree.map(
+            lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), arrays
+        )
+
+    mapped = ways.over_ranks(lambda x, own, rest: case.call(x, own | rest), mesh, case.world)
+    traced = jax.jit(mapped).trace(describe((x, own), P(AXIS)), describe((operands,), P()))
+    with car.declare_topology(topology or case.topology or car.Topology(case.world, "nvswitch")):
+        return traced.lower(lowering_platforms=(platform,))
+
+
+class CustomCall:
+    """One of our custom calls, read from a line of StableHLO."""
+
+    def __init__(self, text):
+        self.text = text
+        self.attributes = dict(re.findall(r'(\w+) = "([^"]*)"', text))
+        self.operands = self.attributes["operands"].split()
+        names = self.attributes["results"].split()
+        types = re.findall(r"tensor<(\w+)>", text.rpartition("->")[2])
+        self.results = dict(zip(names, types, strict=True))
+        pairs = re.findall(r"output_tuple_indices = \[(\d*)\], operand_index = (\d+)", text)
+        self.aliases = {self.operands[int(o)]: names[int(r or 0)] for r, o in pairs}
+
+
+def custom_calls(text):
+    return [CustomCall(line) for line in text.splitlines() if "call @jax_custom_ar(" in line]
