@@ -23,7 +23,7 @@ if(NOT "$ENV{JAX_CUSTOM_AR_ARCHITECTURES}" STREQUAL "")
 endif()
 list(TRANSFORM ARCHITECTURES REPLACE ".+" "-gencode=arch=compute_\\0,code=sm_\\0")
 
-add_library(kernels STATIC ${KERNEL_SOURCES} ${LAUNCH_SOURCES} ffi/runtime_cuda.cc)
+add_library(kernels STATIC ${KERNEL_SOURCES} ${LAUNCH_SOURCES} ffi/host/runtime_cuda.cc)
 target_include_directories(kernels PUBLIC ffi)
 target_include_directories(kernels SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_link_directories(kernels PUBLIC "${NVCC_DIR}/../lib")

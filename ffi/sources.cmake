@@ -6,13 +6,10 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 set(FFI_DIR "${CMAKE_CURRENT_LIST_DIR}")
 file(GLOB KERNEL_SOURCES CONFIGURE_DEPENDS "${FFI_DIR}/instances/*.cu")
-set(LAUNCH_SOURCES "${FFI_DIR}/launch.cc" "${FFI_DIR}/group.cc")
-set(MODULE_SOURCES
-    "${FFI_DIR}/attributes.cc"
-    "${FFI_DIR}/handlers.cc"
-    "${FFI_DIR}/module.cc"
-    "${FFI_DIR}/registry.cc"
-    "${FFI_DIR}/site.cc")
+set(LAUNCH_SOURCES exchanges.cc group.cc launch.cc shapes.cc)
+list(TRANSFORM LAUNCH_SOURCES PREPEND "${FFI_DIR}/host/")
+file(GLOB MODULE_SOURCES CONFIGURE_DEPENDS "${FFI_DIR}/binding/*.cc")
+list(APPEND MODULE_SOURCES "${FFI_DIR}/host/call_site.cc" "${FFI_DIR}/host/registry.cc")
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 

@@ -5,6 +5,7 @@ import importlib.util
 import os
 import re
 import shutil
+import struct
 import subprocess
 from pathlib import Path
 from typing import NamedTuple
@@ -14,10 +15,14 @@ import pytest
 EXCHANGES = ("OneShot", "OneShotPull", "TwoShot", "SwitchTwoShot")
 EXCHANGES += ("Fp8Wire", "Sharded", "ShardedFp8")
 DTYPES = {"13__nv_bfloat16": "BF16", "6__half": "F16", "f": "F32"}
-# Features and Rows in ffi/kernel_table.h.
-SLIM, FULL = 0, 15
+# Features and Rows in ffi/shared/.
+SLIM, FULL = 0, 2**32 - 1
 ONE_ROW, MANY_ROWS = 0, 1
 HOPPER, BLACKWELL = 90, 100
+# What users pay for each architecture, with about half again to grow into. They download the
+# module. Every GPU loads all of its machine code, which also stands for the time to build it.
+MODULE_BYTES_FIXED, MODULE_BYTES_EACH = 1_700_000, 1_700_000
+CODE_BYTES = 9_500_000
 SYMBOL = re.compile(
     rf"fused_kernelINS_\d+(\w+?)ENS_6ConfigI({'|'.join(DTYPES)})"
     r"Li(\d+)ELj(\d+)ELNS_4RowsE(\d)ELi(\d+)E"
@@ -66,10 +71,15 @@ def functions(dump, heading):
 
 
 @pytest.fixture(scope="module")
-def cuobjdump():
-    module = importlib.util.find_spec("jax_custom_ar._ffi")
-    if module is None:
+def module():
+    found = importlib.util.find_spec("jax_custom_ar._ffi")
+    if found is None:
         pytest.skip("the CUDA module is not built")
+    return Path(found.origin)
+
+
+@pytest.fixture(scope="module")
+def cuobjdump(module):
     wheels = importlib.util.find_spec("nvidia")
     folders = [Path(f, "cu13", "bin") for f in wheels.submodule_search_locations] if wheels else []
     path = os.pathsep.join([*map(str, folders), os.environ.get("PATH", os.defpath)])
@@ -77,10 +87,10 @@ def cuobjdump():
         if not shutil.which(tool, path=path):
             pytest.skip(f"{tool} is missing; install nvidia-cuda-{tool}")
 
-    def run(*options):
-        command = ["cuobjdump", *options, module.origin]
+    def run(*options, folder=None):
+        command = ["cuobjdump", *options, module]
         environment = os.environ | {"PATH": path}
-        done = subprocess.run(command, capture_output=True, text=True, env=environment)
+        done = subprocess.run(command, capture_output=True, text=True, env=environment, cwd=folder)
         assert done.returncode == 0, done.stderr
         return done.stdout
 
@@ -129,12 +139,33 @@ def test_no_kernel_spills_or_has_a_stack_frame(usages):
     assert not offenders, "\n".join(["these kernels use local memory:", *offenders])
 
 
-def test_every_architecture_has_the_same_kernels_and_under_100(usages):
+def test_every_architecture_has_the_same_kernels(usages):
     kernels = collections.defaultdict(list)
     for usage in usages:
         kernels[usage.architecture].append(usage.symbol)
     assert len({frozenset(symbols) for symbols in kernels.values()}) == 1
-    assert max(map(len, kernels.values())) < 100
+
+
+def test_the_module_is_within_its_budget(module, usages):
+    architectures = len({usage.architecture for usage in usages})
+    assert module.stat().st_size <= MODULE_BYTES_FIXED + architectures * MODULE_BYTES_EACH
+
+
+def executable_bytes(elf):
+    """The size of a 64-bit ELF file's sections of machine code."""
+    start, stride, sections = struct.unpack_from("<40xQ10xHH", elf)
+    headers = (struct.unpack_from("<8xQ16xQ", elf, start + i * stride) for i in range(sections))
+    executable = 4
+    return sum(size for flags, size in headers if flags & executable)
+
+
+def test_each_architectures_machine_code_is_within_its_budget(cuobjdump, usages, tmp_path):
+    cuobjdump("-xelf", "all", folder=tmp_path)
+    sizes = collections.Counter()
+    for cubin in tmp_path.glob("*.cubin"):
+        sizes[int(re.search(r"sm_(\d+)", cubin.name)[1])] += executable_bytes(cubin.read_bytes())
+    assert sizes.keys() == {usage.architecture for usage in usages}
+    assert all(0 < size <= CODE_BYTES for size in sizes.values()), sizes
 
 
 @each([Kernel("Local"), *LINKED])

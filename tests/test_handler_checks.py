@@ -1,4 +1,6 @@
-"""A custom call that is built by hand is refused before it can read or write out of bounds."""
+"""Custom calls that are built by hand: what they may leave out, and what is refused."""
+
+import ctypes
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +14,7 @@ from tests.oracle import BF16, F32
 pytestmark = pytest.mark.needs(kernels=routes.KERNELS, ranks="vmap")
 
 E4M3, E2M1 = jnp.float8_e4m3fn, jnp.float4_e2m1fn
+NEWEST = 1  # kVersion in ffi/binding/attributes.h
 USUAL = {
     "version": 1,
     "call": "a call built by hand",
@@ -74,13 +77,14 @@ BUFFERS = [
 ]
 
 
-def call(operands, results, changes):
-    """Runs the call on operands that are all ones. An attribute that is None is left out."""
-    attributes = USUAL | {"operands": " ".join(operands), "results": " ".join(results)} | changes
-    types = {int: np.int64, float: np.float32, str: str}
-    attributes = {k: types[type(v)](v) for k, v in attributes.items() if v is not None}
+def call(operands, results, changes, usual=USUAL):
+    """Runs the call. An operand given as (shape, dtype) is all ones; a None attribute is absent."""
+    attributes = usual | {"operands": " ".join(operands), "results": " ".join(results)} | changes
+    types = {int: np.int64, float: np.float32}
+    attributes = {k: types.get(type(v), type(v))(v) for k, v in attributes.items() if v is not None}
+    arrays = [np.ones(*o) if type(o) is tuple else o for o in operands.values()]
     target = jax.ffi.ffi_call(_native.TARGET, [jax.ShapeDtypeStruct(*r) for r in results.values()])
-    values = jax.jit(lambda *a: target(*a, **attributes))(*(np.ones(*o) for o in operands.values()))
+    values = jax.jit(lambda *a: target(*a, **attributes))(*arrays)
     return dict(zip(results, map(np.asarray, values), strict=True))
 
 
@@ -123,9 +127,21 @@ def test_every_buffer_is_checked(ranks, name, side, role, change):
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
-        ("sum", {"version": 2}, "version 2 .* reads version 1; upgrade"),
-        ("sum", {"elements": None}, "elements is missing or mistyped"),
-        ("sum", {"elements": 384.0}, "elements is missing or mistyped"),
+        ("sum", {"version": NEWEST + 1}, f"{NEWEST + 1} .* reads version {NEWEST}; upgrade"),
+        ("sum", {"version": NEWEST + 1, "novelty": 1}, "upgrade"),
+        ("sum", {"version": 0}, "version is 0"),
+        ("sum", {"version": None}, "version is missing"),
+        ("sum", {"operands": None}, "operands is missing"),
+        ("sum", {"results": None}, "results is missing"),
+        ("sum", {"elements": None}, "elements is missing"),
+        ("sum", {"elements": 384.0}, "elements is mistyped; it must be an int64"),
+        ("sum", {"swizzled": np.int32(0)}, "swizzled is mistyped; it must be an int64"),
+        ("sum", {"eps": np.float64(1e-6)}, "eps is mistyped; it must be a float32"),
+        ("sum", {"quant": 0}, "quant is mistyped; it must be a string"),
+        ("sum", {"exchange": None, "exchnage": "two_shot"}, "attribute exchnage is unknown"),
+        ("sum", {"operands": "y"}, "the operand y is unknown"),
+        ("sum", {"results": "sum weight"}, "the result weight is unknown"),
+        ("sum", {"world": None}, "world is 1; use 2"),
         ("sum", {"elements": -384}, "elements is -384"),
         ("sum", {"elements": 2**32 + 384}, "x has 1536 elements"),
         ("sum", {"elements": 2**62 + 384}, "elements is"),
@@ -168,3 +184,85 @@ def test_a_row_that_does_not_fit_the_workspace_is_refused(ranks):
     rows = ((4, 1, 1 << 20), BF16)
     sizes = {"elements": 1 << 20, "columns": 1 << 20}
     assert_refused(ranks, "do not fit the workspace", {"x": rows}, {"sum": rows}, sizes)
+
+
+def random(shape, dtype=BF16, seed=0):
+    return np.random.default_rng(seed).normal(size=shape).astype(dtype)
+
+
+def assert_same_bits(got, want):
+    assert got.keys() == want.keys()
+    for role in got:
+        assert got[role].tobytes() == want[role].tobytes(), role
+
+
+@pytest.mark.parametrize("version", range(1, NEWEST + 1))
+def test_a_call_needs_only_four_attributes(version):
+    x = random((6, 64))
+    got = call({"x": x}, {"sum": (x.shape, BF16)}, {"version": version, "elements": x.size}, {})
+    assert_same_bits(got, {"sum": x})
+
+
+def test_an_absent_option_takes_its_default():
+    # Rows this small make the result depend on eps.
+    operands = {"x": random((6, 64), F32) / 1000, "weight": random(64, F32, seed=1)}
+    needed = {"version": 1, "elements": 384, "columns": 64}
+    got = call(operands, {"norm": ((6, 64), F32)}, needed, {})["norm"]
+    x = operands["x"].astype(np.float64)
+    want = x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + 1e-6) * operands["weight"]
+    np.testing.assert_allclose(got, want, rtol=1e-6)
+
+
+@pytest.mark.parametrize(("name", "block"), [("nvfp4", 16), ("sharded", 64)])
+def test_an_absent_block_is_the_formats_or_the_row(ranks, name, block):
+    operands, results, attributes = CALLS[name]
+    operands = operands | {"x": random(*ROWS)}
+    if name == "sharded":
+        results = results | {"scales": ((4, 6, 1), F32)}
+    with routes.connect(ranks).kernels_ran(2):
+        absent, given = (
+            call(operands, results, attributes | {"quant_block": b}) for b in (None, block)
+        )
+    assert_same_bits(absent, given)
+
+
+def fingerprint(operands, results, changes):
+    call(operands, results, changes)
+    return ctypes.CDLL(_native.module.__file__).emulated_last_fingerprint()
+
+
+@pytest.mark.needs(kernels="emulated")
+@pytest.mark.parametrize(
+    ("name", "one", "other"),
+    [
+        ("sum", {}, {"call": "another"}),
+        ("sum", {}, {"columns": 64}),
+        ("sum", {}, {"exchange": "one_shot"}),
+        ("sum", {"exchange": "fp8_wire_islands", "second_island": 3}, {"second_island": 5}),
+        # A plain sum launches alike whatever these say, so only the reader's hash can tell.
+        ("sum", {}, {"stacked": "x weight"}),
+        ("sum", {}, {"eps": 1e-6}),
+        ("sum", {}, {"weight_offset": 1.0}),
+        ("sum", {"weight_offset": 1.0}, {"weight_offset": 2.0}),
+        ("sum", {}, {"round_before_weight": 1}),
+        ("nvfp4", {}, {"operands": "x weight pre_weight residual bias scale"}),
+        ("sharded", {}, {"quant_block": 38}),
+    ],
+    ids=lambda value: ",".join(value) if type(value) is dict else value,
+)
+def test_ranks_compare_each_attribute(ranks, name, one, other):
+    routes.connect(ranks)
+    operands, results, attributes = CALLS[name]
+    first = fingerprint(operands, results, attributes | one)
+    assert first != fingerprint(operands, results, attributes | one | other)
+
+
+@pytest.mark.needs(kernels="emulated")
+def test_ranks_agree_whether_or_not_a_default_is_spelt(ranks):
+    routes.connect(ranks)
+    operands, results, _ = CALLS["sum"]
+    defaults = {"eps": 1e-6, "weight_offset": 0.0, "round_before_weight": 0, "swizzled": 0}
+    defaults |= {"quant": "none", "quant_block": 0, "source": "plain", "columns": 0}
+    defaults |= {"shard_residual": 0, "second_island": 0}
+    spelt = fingerprint(operands, results, defaults)
+    assert spelt == fingerprint(operands, results, dict.fromkeys(defaults))

@@ -2,7 +2,7 @@
 #include <memory>
 
 #include "contender.h"
-#include "group.h"
+#include "host/group.h"
 
 namespace {
 
@@ -12,13 +12,13 @@ constexpr int kMostRanks = 8;
 std::unique_ptr<car::Group> group;
 
 car::Call call_of(const Case& c, int rank) {
-  const car::NamedExchange exchange = car::exchange_named(c.exchange, false);
+  const car::Exchange& exchange = car::exchange_named(c.exchange, false);
   car::Call call{
-      .exchange = exchange.kind, .elements = int64_t(c.rows) * c.columns, .columns = c.columns};
+      .exchange = &exchange, .elements = int64_t(c.rows) * c.columns, .columns = c.columns};
   car::Params& p = call.params;
   const Tensors& t = c.ranks[rank];
-  p.norm = true;
-  p.eps = kEps;
+  p.options.norm = true;
+  p.options.eps = kEps;
   p.x = {t.x};
   p.residual = {t.residual};
   p.weight = {t.weight};
@@ -26,12 +26,12 @@ car::Call call_of(const Case& c, int rank) {
   if (c.pattern == "norm") {
     p.out_norm = {t.out};
   } else {
-    p.quant = c.pattern == "fp8" ? car::Quant::kFp8 : car::Quant::kNvFp4;
+    p.options.quant = c.pattern == "fp8" ? car::Quant::kFp8 : car::Quant::kNvFp4;
     p.scale = {t.scale};
     p.out_quant = {t.out};
   }
   if (c.pattern == "nvfp4") {
-    p.quant_block = 16;
+    p.full_options.quant_block = 16;
     p.out_scales = {t.out_scales};
   }
   group->address(p.peers, rank, exchange);
@@ -46,7 +46,7 @@ std::vector<Contender> our_contenders(const Case& c, int multiprocessors, bool s
   static void* const memory = [] {
     void* base;
     check(cudaMalloc(&base, size_t(kMostRanks) * kWorkspaceBytes));
-    car::runtime::load(car::kernel_table());
+    car::runtime::load(car::all_kernels());
     return base;
   }();
   car::Limits limits{multiprocessors / c.world, true, false};

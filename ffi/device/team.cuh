@@ -63,7 +63,7 @@ class Team {
 
   // Once, before the first reduction.
   CAR_DEVICE void open() {
-    if (clustered() && p_.norm) {
+    if (clustered() && p_.options.norm) {
       if (ptx::thread() == 0) {
         for (ptx::Mailbox& box : ptx::block_memory<Memory>().mailboxes) ptx::open_mailbox(&box);
       }

@@ -1,37 +1,10 @@
 // Moving 16-byte vectors between memory, their packed form and float32.
 #pragma once
 
+#include "device/config.cuh"
 #include "device/ptx.cuh"
-#include "kernel_table.h"
 
 namespace car {
-
-template <class T>
-constexpr int kValuesPerWord = kWordBytes / sizeof(T);
-
-template <class T>
-using Values = Array<float, kValuesPerWord<T>>;
-
-// What is fixed when a kernel is compiled. Everything else is a uniform run-time branch.
-template <class Element, int kVectors, unsigned kFeatures, Rows kRows, int kFixedWorld = 0>
-struct Config {
-  using T = Element;
-  static constexpr int N = kValuesPerWord<T>;
-  static constexpr int K = kVectors;
-  static constexpr bool kHasBlockScales = kFeatures & kBlockScales;
-  static constexpr bool kHasExpertSum = kFeatures & kExpertSum;
-  static constexpr bool kHasExpertGather = kFeatures & kExpertGather;
-  static constexpr bool kHasRare = kFeatures & kRare;
-  static constexpr bool kOneRow = kRows == Rows::kOne;
-  static constexpr bool kGeneral = kRows == Rows::kGeneral;
-  // A long message passes through the cache once, and must not push out the rows that are in
-  // flight. An exchange takes four vectors a thread only for a long one.
-  static constexpr bool kStreams = kRows == Rows::kMany || (K == 4 && kFixedWorld != 0);
-  static constexpr int kWorld = kFixedWorld;  // 0 is any
-
-  using Words = Array<Word, K>;
-  using Floats = Array<Values<T>, K>;
-};
 
 template <class T>
 CAR_DEVICE Values<T> unpack(Word w) {
@@ -210,7 +183,7 @@ struct Part {
 template <class C>
 class Operand {
   using T = typename C::T;
-  static constexpr bool kMayBeWider = C::kHasRare && sizeof(T) == 2;
+  static constexpr bool kMayBeWider = kHas<C, kFloatOperands> && sizeof(T) == 2;
 
  public:
   CAR_DEVICE static bool wider(bool is_float) { return kMayBeWider && is_float; }

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <cstring>
 
-#include "params.h"
+#include "shared/params.h"
 
 #define CAR_UNLIKELY(condition) __builtin_expect(bool(condition), false)
 

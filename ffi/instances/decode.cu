@@ -1,6 +1,6 @@
 // One-shot for a few rows, where latency is everything.
-#include "exchange/one_shot.cuh"
-#include "kernel.cuh"
+#include "device/exchange/one_shot.cuh"
+#include "instances/instances.cuh"
 
 namespace car {
 namespace {

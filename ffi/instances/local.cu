@@ -1,7 +1,9 @@
-#include "exchange/local.cuh"
-#include "kernel.cuh"
+#include "device/exchange/local.cuh"
+#include "instances/instances.cuh"
 
-void car::add_local_kernels(KernelTable& table) {
+namespace car {
+
+void add_local_kernels(KernelTable& table) {
   add_any_call<Local>(table);
   Instances<Local, 1, kFull, Rows::kOne>::add<Bf16, F16, float>(table);
   Instances<Local, 1, kBlockScales, Rows::kOne>::add<Bf16, F16>(table);
@@ -9,3 +11,5 @@ void car::add_local_kernels(KernelTable& table) {
   Instances<Local, 2, kBlockScales, Rows::kOne, 0, 512, 1024>::add<Bf16, F16>(table);
   Instances<Local, 4, kBlockScales, Rows::kOne, 0, 256, 768>::add<Bf16, F16>(table);
 }
+
+}  // namespace car

@@ -1,5 +1,5 @@
-#include "exchange/one_shot.cuh"
-#include "kernel.cuh"
+#include "device/exchange/one_shot.cuh"
+#include "instances/instances.cuh"
 
 namespace car {
 namespace {
@@ -14,6 +14,8 @@ void add_experts(KernelTable& table) {
 
 }  // namespace
 
+void add_decode_kernels(KernelTable&);  // in a file of their own, to compile in parallel
+
 void add_one_shot_kernels(KernelTable& table) {
   add_any_call<OneShot>(table);
   Instances<OneShot, 2, kBlockScales, Rows::kMany>::add<Bf16, F16>(table);
@@ -22,6 +24,7 @@ void add_one_shot_kernels(KernelTable& table) {
   Instances<OneShot, 2, kSlim, Rows::kOne, 2>::add<Bf16>(table);
   add_experts<kExpertSum>(table);
   add_experts<kExpertGather>(table);
+  add_decode_kernels(table);
 }
 
 }  // namespace car

@@ -1,8 +1,11 @@
-#include "exchange/one_shot_pull.cuh"
-#include "exchange/two_shot.cuh"
-#include "kernel.cuh"
+#include "device/exchange/one_shot_pull.cuh"
+#include "device/exchange/two_shot.cuh"
+#include "instances/instances.cuh"
 
-void car::add_pull_kernels(KernelTable& table) {
-  add_any_call<OneShotPull>(table);
-  add_any_call<SwitchTwoShot>(table);
-}
+namespace car {
+
+void add_pull_kernels(KernelTable& table) { add_any_call<OneShotPull>(table); }
+
+void add_switch_two_shot_kernels(KernelTable& table) { add_any_call<SwitchTwoShot>(table); }
+
+}  // namespace car

@@ -1,7 +1,11 @@
-#include "exchange/sharded.cuh"
-#include "kernel.cuh"
+#include "device/exchange/sharded.cuh"
+#include "instances/instances.cuh"
 
-void car::add_sharded_kernels(KernelTable& table) {
+namespace car {
+
+void add_sharded_kernels(KernelTable& table) {
   add_any_call<Sharded>(table);
   Instances<Sharded, 2, kBlockScales, Rows::kMany>::add<Bf16, F16>(table);
 }
+
+}  // namespace car

@@ -1,7 +1,11 @@
-#include "exchange/two_shot.cuh"
-#include "kernel.cuh"
+#include "device/exchange/two_shot.cuh"
+#include "instances/instances.cuh"
 
-void car::add_two_shot_kernels(KernelTable& table) {
+namespace car {
+
+void add_two_shot_kernels(KernelTable& table) {
   add_any_call<TwoShot>(table);
   Instances<TwoShot, 2, kBlockScales, Rows::kMany>::add<Bf16, F16>(table);
 }
+
+}  // namespace car

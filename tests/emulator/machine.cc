@@ -1,4 +1,4 @@
-// machine.h, and ffi/runtime.h on top of it.
+// machine.h, and ffi/host/runtime.h on top of it.
 #include "machine.h"
 
 #include <sys/mman.h>
@@ -13,7 +13,7 @@
 #include <thread>
 #include <vector>
 
-#include "runtime.h"
+#include "host/runtime.h"
 
 #if defined(__x86_64__) && !defined(CAR_PORTABLE_FIBERS)
 #define CAR_OWN_SWITCH
@@ -265,11 +265,13 @@ void Cluster::run(uint32_t team, uint32_t rank_in_launch) {
   }
 }
 
+std::atomic<uint32_t> last_fingerprint;
+
 void run(const Kernel& kernel, const runtime::Grid& grid, const Params& params) {
   if (grid.threads % kWarp || grid.threads > kernel.max_threads) fault("a bad block size");
   const int teams = grid.blocks / grid.cluster;
   const size_t fibers = grid.threads * grid.cluster;
-  if (kernel.key.exchange == ExchangeKind::kNone) {
+  if (!params.peers.workspaces) {
     const Stacks stacks(0, fibers);
     Cluster one(kernel, grid, params, stacks.from(0));
     for (int team = 0; team < teams; ++team) one.run(team, 0);
@@ -278,6 +280,7 @@ void run(const Kernel& kernel, const runtime::Grid& grid, const Params& params) 
   const int resident = kMultiprocessors * kernel.resident_threads;
   if (grid.blocks * grid.ranks * grid.threads > resident) fault("the grid is not co-resident");
   const Stacks stacks(params.peers.rank, fibers * teams * grid.ranks);
+  last_fingerprint.store(params.peers.fingerprint, std::memory_order_relaxed);
   if (before_kernel) before_kernel(params);
   std::vector<std::jthread> threads;
   for (int i = 0; i < teams * grid.ranks; ++i) {
@@ -371,6 +374,11 @@ void fault(const char* what) {
 // The payload that a rank has stored into other ranks' workspaces.
 extern "C" __attribute__((visibility("default"))) uint64_t emulated_sent_bytes(int rank) {
   return sent_bytes[rank];
+}
+
+// What the ranks of the latest exchange compared.
+extern "C" __attribute__((visibility("default"))) uint32_t emulated_last_fingerprint() {
+  return last_fingerprint;
 }
 
 }  // namespace car::machine

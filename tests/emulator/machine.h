@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "params.h"
+#include "shared/params.h"
 
 namespace car::machine {
 

@@ -1,5 +1,5 @@
-// The quantisers of ffi/device/codes.cuh for ctypes, a thread's eight values at a time.
-#include "device/codes.cuh"
+// The quantisers of ffi/device/stages/codes.cuh for ctypes, a thread's eight values at a time.
+#include "device/stages/codes.cuh"
 
 using namespace car;
 

@@ -6,7 +6,7 @@
 // race by design; their parts are relaxed atomics, and results show whether they were read whole.
 #include "torn_memory.h"
 
-#include "device/lamport.cuh"
+#include "device/transport/lamport.cuh"
 
 namespace car::torn {
 namespace {

@@ -1,6 +1,6 @@
 #include "trial.h"
 
-#include "device/codes.cuh"
+#include "device/stages/codes.cuh"
 
 namespace car {
 namespace {
@@ -56,14 +56,13 @@ int64_t Trial::kept_at(int rank, int64_t element) const {
 Launch Trial::launch(const Group& group, int rank) {
   auto tensor = [](Values& values) { return Tensor{reinterpret_cast<char*>(values.data())}; };
   Operands& own = ranks_[rank];
-  Call call{
-      .exchange = exchange_.kind, .elements = rows_ * columns_, .columns = norm_ ? columns_ : 0};
+  Call call{.exchange = &exchange_, .elements = rows_ * columns_, .columns = norm_ ? columns_ : 0};
   Params& p = call.params;
   p.x = tensor(own.x);
   p.out_residual = tensor(own.out_residual);
   if (norm_) {
-    p.norm = true;
-    p.eps = kEps;
+    p.options.norm = true;
+    p.options.eps = kEps;
     p.residual = tensor(own.residual);
     p.out_norm = tensor(own.out_norm);
   }
@@ -73,8 +72,7 @@ Launch Trial::launch(const Group& group, int rank) {
 }
 
 std::vector<float> Trial::over_the_wire(std::vector<float> values) const {
-  const bool fp8 =
-      exchange_.kind == ExchangeKind::kFp8Wire || exchange_.kind == ExchangeKind::kShardedFp8;
+  const bool fp8 = exchange_.name.starts_with("fp8_wire");
   for (size_t first = 0, end; fp8 && first < values.size(); first = end) {
     end = std::min(first + kWireBlock, (first / columns_ + 1) * columns_);
     float amax = 0;

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "group.h"
+#include "host/group.h"
 
 namespace car {
 
@@ -37,7 +37,7 @@ class Trial {
   int64_t kept_at(int rank, int64_t element) const;
 
   Route route_;
-  NamedExchange exchange_;
+  const Exchange& exchange_;
   int world_, rows_, columns_;
   bool norm_;
   uint32_t second_island_ = 0;

@@ -1,0 +1,40 @@
+#include "binding/collective.h"
+
+#include <bit>
+
+namespace car::binding {
+
+Collective::Collective(AttributeReader& read, Roles& roles) {
+  const bool sharded = read.integer({.name = "shard_residual", .otherwise = 0, .most = 1});
+  plan_.exchange = &exchange_named(read.text({.name = "exchange", .otherwise = "none"}), sharded);
+  plan_.group = read.text({.name = "group", .otherwise = ""});
+  plan_.world = read.integer({.name = "world", .otherwise = 1, .least = 1, .most = kMaxWorld});
+  plan_.ranks = read.integer({.name = "ranks", .otherwise = 1, .least = 1, .most = kMaxWorld});
+  second_island_ =
+      read.integer({.name = "second_island", .otherwise = 0, .most = (1 << kMaxWorld) - 1});
+  partition_ = roles.operand("partition");
+}
+
+void Collective::check() const {
+  const Exchange& exchange = *plan_.exchange;
+  const int world = plan_.world;
+  require_within("world", world, exchange.local ? 1 : 2, exchange.local ? 1 : kMaxWorld);
+  require(plan_.ranks == 1 || plan_.ranks == world, "ranks must be 1 or world");
+  require_within("second_island", second_island_, 0, exchange.islands ? (1 << world) - 1 : 0);
+  require(!exchange.islands || (world >= 4 && 2 * std::popcount(second_island_) == world),
+          "second_island must hold half of at least four ranks");
+  require(bool(partition_) == (world > 1 && plan_.ranks == 1),
+          "partition goes with a mesh's ranks");
+}
+
+void Collective::bind(const Buffers& buffers, Call& call) const {
+  call.exchange = plan_.exchange;
+  call.ranks = plan_.ranks;
+  Peers& peers = call.params.peers;
+  peers.world = plan_.world;
+  set_islands(peers, second_island_);
+  peers.partition =
+      reinterpret_cast<const uint32_t*>(buffers.tensor(partition_, Element::kUint32, 1).data);
+}
+
+}  // namespace car::binding

@@ -1,0 +1,24 @@
+// A call's collective: which ranks add their parts, and by which exchange.
+#pragma once
+
+#include "binding/buffers.h"
+#include "host/call_site.h"
+
+namespace car::binding {
+
+class Collective {
+ public:
+  Collective(AttributeReader& read, Roles& roles);
+
+  void check() const;
+  void bind(const Buffers& buffers, Call& call) const;
+
+  const Plan& plan() const { return plan_; }
+
+ private:
+  Plan plan_;
+  uint32_t second_island_;  // a bit for each of its ranks
+  Role partition_;
+};
+
+}  // namespace car::binding

@@ -1,0 +1,109 @@
+#include "binding/epilogue.h"
+
+#include <algorithm>
+
+#include "shared/workspace_layout.h"
+
+namespace car::binding {
+namespace {
+
+// The columns that share a scale, or 0 if the format leaves that open.
+int fixed_block(Quant quant) {
+  return quant == Quant::kNvFp4 ? 16 : quant == Quant::kMxFp8 ? 32 : 0;
+}
+
+int64_t usual_block(Quant quant, int64_t columns) {
+  return quant == Quant::kNone ? 0 : fixed_block(quant) ? fixed_block(quant) : columns;
+}
+
+}  // namespace
+
+Epilogue::Epilogue(AttributeReader& read, Roles& roles, int64_t columns) : columns_(columns) {
+  options_.read(read);
+  full_options_.read(read, usual_block(options_.quant, columns));
+  bias_ = roles.operand("bias");
+  pre_weight_ = roles.operand("pre_weight");
+  residual_ = roles.operand("residual");
+  weight_ = roles.operand("weight");
+  scale_ = roles.operand("scale");
+  out_sum_ = roles.result("sum");
+  out_norm_ = roles.result("norm");
+  out_residual_ = roles.result("residual");
+  out_quant_ = roles.result("quant");
+  out_scales_ = roles.result("scales");
+  scratch_ = roles.result("scratch");
+  options_.norm = !out_sum_;
+}
+
+void Epilogue::check(bool sharded) const {
+  if (options_.norm) {
+    require(columns_ > 0, "a norm needs columns; only a plain sum may leave it 0");
+    require(out_residual_ || !(residual_ || sharded), "the result residual is missing");
+    require(scratch_ || columns_ <= kSharedRowColumns, "rows this wide need scratch");
+  } else {
+    for (const Role& role : {bias_, pre_weight_, residual_, weight_, scale_, out_norm_,
+                             out_residual_, out_quant_, out_scales_}) {
+      require(!role, "a plain sum takes no operand or result of the norm");
+    }
+    require(options_.quant == Quant::kNone && !sharded,
+            "a plain sum is neither quantised nor sharded");
+  }
+  check_quantiser();
+}
+
+void Epilogue::check_quantiser() const {
+  const Quant quant = options_.quant;
+  const bool quantises = quant != Quant::kNone;
+  const uint32_t block = full_options_.quant_block, fixed = fixed_block(quant);
+  require_within("quant_block", block, quantises, columns_);
+  require_within("swizzled", options_.swizzled, 0, fixed != 0);
+  require(bool(scale_) == (quant == Quant::kFp8 || quant == Quant::kNvFp4),
+          "scale goes with fp8 and nvfp4");
+  require(bool(out_quant_) == quantises, "the result quant goes with a quantiser");
+  require(bool(out_scales_) == (quantises && quant != Quant::kFp8), "scales does not suit quant");
+  require(!fixed || (block == fixed && columns_ % fixed == 0),
+          "quant_block must be the format's, and divide columns");
+}
+
+void Epilogue::bind(const Buffers& buffers, Call& call) const {
+  Params& p = call.params;
+  p.options = options_;
+  p.full_options = full_options_;
+  const Element dtype = element_of(call.dtype);
+  if (!options_.norm) {
+    p.out_residual = buffers.tensor(out_sum_, dtype, call.elements);
+    return;
+  }
+  const int64_t rows = call.elements / columns_;
+  const int64_t kept = (call.exchange->sharded ? ceil_div(rows, p.peers.world) : rows) * columns_;
+  p.bias = buffers.floats(bias_, call.dtype, columns_, p.float_bias);
+  p.pre_weight = buffers.floats(pre_weight_, call.dtype, columns_, p.float_pre_weight);
+  p.weight = buffers.floats(weight_, call.dtype, columns_, p.float_weight);
+  p.residual = buffers.floats(residual_, call.dtype, kept, p.float_residual);
+  p.out_residual =
+      buffers.tensor(out_residual_, p.float_residual ? Element::kFloat32 : dtype, kept);
+  p.out_norm = buffers.tensor(out_norm_, dtype, call.elements);
+  bind_quantiser(buffers, call);
+  if (scratch_) {
+    const int64_t row = round_up(columns_, 8);
+    call.scratch_rows = std::clamp<int64_t>(buffers.count(scratch_) / row, 1, kMaxBlocks);
+    p.scratch = buffers.tensor(scratch_, Element::kFloat32, call.scratch_rows * row, kWordBytes);
+  }
+}
+
+void Epilogue::bind_quantiser(const Buffers& buffers, Call& call) const {
+  using enum Element;
+  Params& p = call.params;
+  const Quant quant = options_.quant;
+  p.scale = buffers.tensor(scale_, kFloat32, 1);
+  p.out_quant = buffers.tensor(out_quant_, quant == Quant::kNvFp4 ? kE2m1 : kE4m3, call.elements);
+  if (!out_scales_) return;
+  const int64_t rows = call.elements / columns_;
+  const int64_t blocks = ceil_div(columns_, full_options_.quant_block);
+  const bool swizzled = options_.swizzled;
+  const int64_t count = swizzled ? round_up(rows, 128) * round_up(blocks, 4) : rows * blocks;
+  const Element scale = quant == Quant::kNvFp4 ? kE4m3 : quant == Quant::kMxFp8 ? kE8m0 : kFloat32;
+  p.out_scales = buffers.tensor(out_scales_, scale, count, swizzled ? kWordBytes : 0);
+}
+
+}  // namespace car::binding

@@ -1,0 +1,127 @@
+// The only file that includes XLA's headers.
+#include "binding/handlers.h"
+
+#include <array>
+#include <memory>
+#include <stdexcept>
+
+#include "binding/custom_call.h"
+#include "host/call_site.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace car {
+namespace {
+
+namespace ffi = xla::ffi;
+
+using binding::Buffer;
+using binding::CustomCall;
+
+// What XLA keeps for each custom call of a compiled program.
+struct SiteState {
+  explicit SiteState(binding::Attributes attributes)
+      : call(std::move(attributes)), site(call.plan(), call.description()) {}
+
+  const CustomCall call;
+  CallSite site;
+  static ffi::TypeId id;
+};
+
+ffi::TypeId SiteState::id = {};
+
+template <class Action>
+ffi::Error guarded(Action action) {
+  try {
+    action();
+    return ffi::Error::Success();
+  } catch (const std::invalid_argument& error) {
+    return ffi::Error::InvalidArgument(std::string("jax_custom_ar: ") + error.what());
+  } catch (const std::exception& error) {
+    return {ffi::ErrorCode::kFailedPrecondition, std::string("jax_custom_ar: ") + error.what()};
+  }
+}
+
+binding::Attributes attributes_of(const ffi::Dictionary& dictionary) {
+  binding::Attributes attributes;
+  for (std::string_view name : dictionary) {
+    auto& value = attributes[std::string(name)];
+    if (auto integer = dictionary.get<int64_t>(name); integer.has_value()) value = *integer;
+    if (auto real = dictionary.get<float>(name); real.has_value()) value = *real;
+    if (auto text = dictionary.get<std::string_view>(name); text.has_value()) {
+      value = std::string(*text);
+    }
+  }
+  return attributes;
+}
+
+Buffer buffer_of(const ffi::AnyBuffer& buffer) {
+  constexpr ffi::DataType kElements[] = {ffi::BF16, ffi::F16,      ffi::F32,       ffi::S32,
+                                         ffi::U32,  ffi::F8E4M3FN, ffi::F8E8M0FNU, ffi::F4E2M1FN};
+  const auto element = std::ranges::find(kElements, buffer.element_type()) - kElements;
+  return {static_cast<char*>(buffer.untyped_data()), binding::Element(element),
+          int64_t(buffer.element_count())};
+}
+
+ffi::ErrorOr<std::unique_ptr<SiteState>> instantiate(ffi::RemainingArgs, ffi::RemainingRets,
+                                                     ffi::Dictionary attributes) {
+  std::unique_ptr<SiteState> state;
+  const ffi::Error error =
+      guarded([&] { state = std::make_unique<SiteState>(attributes_of(attributes)); });
+  if (error.failure()) return ffi::Unexpected(error);
+  return state;
+}
+
+ffi::Error initialize(SiteState* state, int32_t ordinal, ffi::RunId run, ffi::RemainingArgs,
+                      ffi::RemainingRets, ffi::Dictionary) {
+  return guarded([&] { state->site.enter_run(ordinal, run.run_id); });
+}
+
+ffi::Error execute(SiteState* state, int32_t ordinal, ffi::RunId run, ffi::Context context,
+                   ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary) {
+  return guarded([&] {
+    std::array<Buffer, CustomCall::kMaxBuffers> buffers;
+    const size_t count = operands.size() + results.size();
+    if (count > buffers.size()) throw std::invalid_argument("the call has too many buffers");
+    for (size_t i = 0; i < operands.size(); ++i) {
+      buffers[i] = buffer_of(operands.get<ffi::AnyBuffer>(i).value());
+    }
+    for (size_t i = 0; i < results.size(); ++i) {
+      buffers[operands.size() + i] = buffer_of(*results.get<ffi::AnyBuffer>(i).value());
+    }
+    const Call call = state->call.bind(std::span(buffers).first(count), operands.size());
+    // The CPU, on which the tests also run these handlers, has no stream.
+    auto stream = context.get<ffi::PlatformStream<void*>>();
+    state->site.execute(ordinal, run.run_id, call, stream.has_value() ? *stream : state);
+  });
+}
+
+template <ffi::ExecutionStage kStage>
+auto with_site() {
+  return ffi::Ffi::Bind<kStage>()
+      .template Ctx<ffi::State<SiteState>>()
+      .template Ctx<ffi::DeviceOrdinal>()
+      .template Ctx<ffi::RunId>();
+}
+
+XLA_FFI_DEFINE_HANDLER(kInstantiate, instantiate,
+                       ffi::Ffi::BindInstantiate().RemainingArgs().RemainingRets().Attrs());
+XLA_FFI_DEFINE_HANDLER(
+    kInitialize, initialize,
+    with_site<ffi::ExecutionStage::kInitialize>().RemainingArgs().RemainingRets().Attrs());
+XLA_FFI_DEFINE_HANDLER(kExecute, execute,
+                       with_site<ffi::ExecutionStage::kExecute>()
+                           .Ctx<ffi::Context>()
+                           .RemainingArgs()
+                           .RemainingRets()
+                           .Attrs(),
+                       {ffi::Traits::kCmdBufferCompatible});
+
+}  // namespace
+
+Handlers handlers() {
+  static XLA_FFI_TypeInfo site_type = ffi::MakeTypeInfo<SiteState>();
+  return {reinterpret_cast<void*>(kInstantiate), reinterpret_cast<void*>(kInitialize),
+          reinterpret_cast<void*>(kExecute), &SiteState::id, &site_type};
+}
+
+}  // namespace car

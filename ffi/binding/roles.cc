@@ -1,0 +1,50 @@
+#include "binding/roles.h"
+
+#include <algorithm>
+#include <iterator>
+#include <sstream>
+#include <stdexcept>
+
+namespace car::binding {
+namespace {
+
+std::vector<std::string> words_of(const std::string& text) {
+  std::istringstream stream(text);
+  return {std::istream_iterator<std::string>(stream), {}};
+}
+
+}  // namespace
+
+Roles::Roles(AttributeReader& read) : read_(read) {
+  const auto stacked = words_of(read.text({.name = "stacked", .otherwise = ""}));
+  for (const std::string& name : words_of(read.text({.name = "operands"}))) {
+    listed_.push_back({name, false, std::ranges::count(stacked, name) > 0});
+  }
+  operands_ = listed_.size();
+  for (const std::string& name : words_of(read.text({.name = "results"}))) {
+    listed_.push_back({name, true, true});
+  }
+}
+
+Role Roles::claim(Role role, int since) {
+  for (size_t i = 0; i < listed_.size(); ++i) {
+    Listed& listed = listed_[i];
+    if (listed.name != role.name || listed.is_result != role.is_result) continue;
+    if (role) throw std::invalid_argument(role.in_words() + " is listed twice");
+    read_.require_version(since, role.in_words());
+    listed.claimed = true;
+    role.index = i;
+    role.stacked = listed.stacked;
+  }
+  return role;
+}
+
+void Roles::require_all_claimed() const {
+  for (const Listed& listed : listed_) {
+    if (listed.claimed) continue;
+    throw std::invalid_argument(Role{listed.name.c_str(), listed.is_result}.in_words() +
+                                " is unknown");
+  }
+}
+
+}  // namespace car::binding

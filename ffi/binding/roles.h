@@ -1,0 +1,49 @@
+// Which buffer is which. The attributes `operands` and `results` list their roles in order, and
+// `stacked` lists the operands that hold a copy for each rank of a launch, as every result does.
+#pragma once
+
+#include <vector>
+
+#include "binding/attributes.h"
+
+namespace car::binding {
+
+struct Role {
+  const char* name;
+  bool is_result;
+  int index = -1;  // among the operands and then the results
+  bool stacked = false;
+
+  // Whether the call has it.
+  explicit operator bool() const { return index >= 0; }
+  std::string in_words() const {
+    return std::string(is_result ? "the result " : "the operand ") + name;
+  }
+};
+
+class Roles {
+ public:
+  explicit Roles(AttributeReader& read);
+
+  // A record claims each role that it knows. `since` is the first version that has it.
+  Role operand(const char* name, int since = 1) { return claim({name, false}, since); }
+  Role result(const char* name, int since = 1) { return claim({name, true}, since); }
+  void require_all_claimed() const;
+
+  size_t operands() const { return operands_; }
+  size_t buffers() const { return listed_.size(); }
+
+ private:
+  struct Listed {
+    std::string name;
+    bool is_result, stacked, claimed = false;
+  };
+
+  Role claim(Role role, int since);
+
+  const AttributeReader& read_;
+  std::vector<Listed> listed_;
+  size_t operands_ = 0;
+};
+
+}  // namespace car::binding

@@ -1,0 +1,64 @@
+#include "binding/source.h"
+
+#include <algorithm>
+
+namespace car::binding {
+namespace {
+
+constexpr const char* kSourceNames[] = {"plain", "expert_sum", "expert_gather"};
+constexpr int64_t kMaxElements = int64_t{1} << 46;
+
+}  // namespace
+
+Source::Source(AttributeReader& read, Roles& roles) {
+  kind_ = SourceKind(read.choice({.name = "source", .names = kSourceNames}));
+  elements_ = read.integer({.name = "elements", .least = 1, .most = kMaxElements});
+  columns_ = read.integer({.name = "columns", .otherwise = 0, .most = kMaxColumns});
+  x_ = roles.operand("x");
+  weights_ = roles.operand("expert_weights");
+  count_ = roles.operand("expert_count");
+  indices_ = roles.operand("expert_indices");
+  shared_ = roles.operand("shared");
+}
+
+void Source::check() const {
+  const bool gathers = kind_ == SourceKind::kExpertGather, plain = kind_ == SourceKind::kPlain;
+  require(bool(x_), "x is missing");
+  require(bool(indices_) == gathers, "expert_indices goes with the source expert_gather");
+  require(gathers || bool(weights_) == !plain, "expert_weights does not suit the source");
+  require(!count_ || kind_ == SourceKind::kExpertSum, "expert_count goes with expert_sum");
+  require(!shared_ || !plain, "shared goes with an expert source");
+  require(columns_ ? elements_ % columns_ == 0 : plain,
+          "columns must divide elements, and only a plain sum may leave it 0");
+}
+
+void Source::bind(const Buffers& buffers, Call& call) const {
+  const Element dtype = buffers.element(x_);
+  require(dtype <= Element::kFloat32, "x must be bfloat16, float16 or float32");
+  call.dtype = Dtype(dtype);
+  call.elements = elements_;
+  call.columns = columns_;
+  call.params.source = kind_;
+  if (kind_ != SourceKind::kPlain) return bind_experts(buffers, call);
+  call.params.x = buffers.tensor(x_, dtype, elements_);
+}
+
+void Source::bind_experts(const Buffers& buffers, Call& call) const {
+  const Element dtype = element_of(call.dtype);
+  const bool gathers = kind_ == SourceKind::kExpertGather;
+  const int64_t rows = elements_ / columns_, rows_of_x = buffers.count(x_) / columns_;
+  const int64_t each = gathers ? columns_ : elements_, outputs = buffers.count(x_) / each;
+  const int64_t k = gathers ? buffers.count(indices_) / rows : outputs;
+  require(rows_of_x <= INT32_MAX && k <= INT32_MAX / 2, "there are too many experts");
+  Experts& e = call.params.experts;
+  e.rows = rows_of_x;
+  e.k = k;
+  call.params.x = buffers.tensor(x_, dtype, outputs * each);
+  const int64_t weights = gathers ? k * rows : std::max(k * rows, buffers.count(weights_));
+  e.weights = buffers.floats(weights_, call.dtype, weights, e.float_weights);
+  e.indices = buffers.tensor(indices_, Element::kInt32, k * rows);
+  e.count = buffers.tensor(count_, Element::kInt32, 1);
+  e.shared = buffers.tensor(shared_, dtype, elements_);
+}
+
+}  // namespace car::binding

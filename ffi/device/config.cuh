@@ -1,0 +1,38 @@
+// The type that tells device code which instantiation it is in.
+#pragma once
+
+#include "device/word.cuh"
+#include "shared/kernel_table.h"
+
+namespace car {
+
+template <class T>
+constexpr int kValuesPerWord = kWordBytes / sizeof(T);
+
+template <class T>
+using Values = Array<float, kValuesPerWord<T>>;
+
+// What is fixed when a kernel is compiled. Everything else is a uniform run-time branch.
+template <class Element, int kVectors, unsigned kCompiledFeatures, Rows kRows, int kFixedWorld = 0>
+struct Config {
+  using T = Element;
+  static constexpr int N = kValuesPerWord<T>;
+  static constexpr int K = kVectors;
+  static constexpr unsigned kFeatures = kCompiledFeatures;
+  static constexpr bool kIsFull = kFeatures == kFull;
+  static constexpr bool kOneRow = kRows == Rows::kOne;
+  static constexpr bool kGeneral = kRows == Rows::kGeneral;
+  // A long message passes through the cache once, and must not push out the rows that are in
+  // flight. An exchange takes four vectors a thread only for a long one.
+  static constexpr bool kStreams = kRows == Rows::kMany || (K == 4 && kFixedWorld != 0);
+  static constexpr int kWorld = kFixedWorld;  // 0 is any
+
+  using Words = Array<Word, K>;
+  using Floats = Array<Values<T>, K>;
+};
+
+// Whether the kernel has any of these features.
+template <class C, unsigned kAnyOf>
+constexpr bool kHas = (C::kFeatures & kAnyOf) != 0;
+
+}  // namespace car

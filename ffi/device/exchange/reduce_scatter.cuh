@@ -1,0 +1,94 @@
+// The first half of a two-shot exchange, in which slot s is summed by its owner, rank s % W.
+//
+// Every rank calls `scatter` for every slot. Later the owner calls `reduce` for each part.
+#pragma once
+
+#include "device/transport/fp8_packets.cuh"
+#include "device/transport/staging.cuh"
+
+namespace car {
+
+// Ranks push their rows to the owner's Lamport buffer, where they take the room of W slots.
+template <class C>
+struct PushToOwner {
+  const Params& p;
+  const Team<C>& team;
+  Link<C>& link;
+
+  CAR_DEVICE void scatter(int slot, uint32_t row) const {
+    const uint32_t owner = slot % link.world();
+    team.each_part(row, [&](const Part<C>& part) {
+      Lamport<C>(link).send(owner, offset(slot - owner, part, link.rank()), part,
+                            load_source(p, part));
+    });
+  }
+
+  // `use(sum)` runs before the clearing, which is in no hurry.
+  template <class Use>
+  CAR_DEVICE void reduce(int slot, const Part<C>& part, Use use) const {
+    const uint32_t first = offset(slot - link.rank(), part, 0);
+    use(Lamport<C>(link).sum(first, part));
+    Lamport<C>(link).clear_all(first, part);
+  }
+
+  CAR_DEVICE uint32_t offset(uint32_t first_slot, const Part<C>& part, uint32_t sender) const {
+    return first_slot * p.peers.row_bytes + Lamport<C>(link).in_rows(part, sender);
+  }
+};
+
+// Ranks stage their rows, and the owner has the switch add them.
+template <class C>
+struct SumInSwitch {
+  const Params& p;
+  const Team<C>& team;
+  Link<C>& link;
+
+  CAR_DEVICE void scatter(int slot, uint32_t row) const {
+    Staging<C>(p, team, link).stage(slot, row, slot % link.world());
+  }
+
+  template <class Use>
+  CAR_DEVICE void reduce(int slot, const Part<C>& part, Use use) const {
+    use(Staging<C>(p, team, link).sum(slot, part));
+  }
+};
+
+// As PushToOwner in FP8, inside the sender's island, whose member s % island size is the owner. The
+// owner's row is quantised like any other, so a sum does not depend on who owns it.
+template <class C>
+struct PushFp8ToOwner {
+  const Params& p;
+  const Team<C>& team;
+  Link<C>& link;
+
+  CAR_DEVICE uint32_t size() const { return p.peers.island_size; }
+  CAR_DEVICE int island() const { return p.peers.island_slot[link.rank()] >= size(); }
+  CAR_DEVICE uint32_t member() const {
+    return p.peers.island_slot[link.rank()] - island() * size();
+  }
+  CAR_DEVICE int rank_of(int island, int member) const {
+    return p.peers.by_island[island * size() + member];
+  }
+
+  CAR_DEVICE void scatter(int slot, uint32_t row) const {
+    const int owner = slot % size();
+    const uint32_t offset = (slot - owner + member()) * p.peers.row_bytes;
+    team.each_part(row, [&](const Part<C>& part) {
+      const typename C::Words words = load_source(p, part);
+      typename C::Floats values;
+      CAR_UNROLL
+      for (int k = 0; k < C::K; ++k) values[k] = unpack<typename C::T>(words[k]);
+      const Fp8Packets<C> wire(link);
+      wire.send(rank_of(island(), owner), offset, part, wire.encode(values));
+    });
+  }
+
+  template <class Use>
+  CAR_DEVICE void reduce(int slot, const Part<C>& part, Use use) const {
+    const uint32_t stride = p.peers.row_bytes, offset = (slot - member()) * stride;
+    auto sender = [&](int i) { return rank_of(island(), i); };
+    use(pack_all<C>(Fp8Packets<C>(link).take_sum(offset, stride, size(), part, sender)));
+  }
+};
+
+}  // namespace car

@@ -1,0 +1,168 @@
+// Two-shot with a sharded residual: only finished results are gathered.
+//   1. Scatter each row to its owner. Slot s is row s / W of rank s % W's share.
+//   2. The owner adds the W rows, and runs the epilogue into its own results.
+//   3. It reads that row of norm, codes and scales back, and pushes it to every peer as one record.
+//   4. The peers poll for the record, and copy it to their results.
+// A team is one block here, so a block barrier separates steps 2 and 3.
+#pragma once
+
+#include "device/exchange/linked.cuh"
+#include "device/exchange/reduce_scatter.cuh"
+#include "device/stages/quantize.cuh"
+#include "shared/record_sections.h"
+
+namespace car {
+
+// Where one word of a row's record lives in the results.
+struct RecordWord {
+  char* at;
+  int bytes;
+  int stride;  // between groups of four bytes
+  // All ones is a legal word of FP4 codes or of e8m0 scales. XOR with this mask moves the word that
+  // the quantiser never produces onto it.
+  uint32_t mask;
+
+  CAR_DEVICE static RecordWord of(const Params& p, const RecordSections& s, uint64_t row,
+                                  int word) {
+    if (word < s.first_quant_word()) {
+      const int done = word * kWordBytes;
+      return {own(p.out_norm) + row * s.norm + done, s.norm - done, 4, 0};
+    }
+    if (word < s.first_scale_word()) {
+      const int done = (word - s.first_quant_word()) * kWordBytes;
+      const uint32_t mask = p.options.quant == Quant::kNvFp4 ? ~kFp4NegativeZeros : 0;
+      return {own(p.out_quant) + row * s.quant + done, s.quant - done, 4, mask};
+    }
+    const int done = (word - s.first_scale_word()) * kWordBytes;
+    char* at =
+        p.options.swizzled ? scale_byte(p, row, done) : own(p.out_scales) + row * s.scales + done;
+    const uint32_t mask = p.options.quant == Quant::kMxFp8 ? ~0xFEFEFEFE : 0;
+    return {at, s.scales - done, p.options.swizzled ? kTileBytes : 4, mask};
+  }
+
+  CAR_DEVICE bool whole() const { return stride == 4 && is_whole(at, bytes, kWordBytes); }
+  CAR_DEVICE Word load() const {
+    return whole() ? ptx::load_if(true, at) : load_bytes(at, bytes, stride);
+  }
+
+  CAR_DEVICE void store(Word w) const {
+    whole() ? ptx::store_if<kWordBytes>(true, at, w) : store_bytes(at, w, bytes, stride);
+  }
+
+  CAR_DEVICE Word masked(Word w) const {
+    return {{w[0] ^ mask, w[1] ^ mask, w[2] ^ mask, w[3] ^ mask}};
+  }
+};
+
+template <class C, class Reducer>
+class ShardedBy : public Linked<C> {
+  using Linked<C>::p_, Linked<C>::team_, Linked<C>::link_, Linked<C>::lamport;
+
+ public:
+  using Linked<C>::Linked;
+
+  CAR_DEVICE int lead() const { return this->stage(); }
+  CAR_DEVICE int trail() const { return this->stage(); }
+  CAR_DEVICE bool finishes(int slot) const { return is_real(slot) && owns(slot); }
+  CAR_DEVICE bool pads(int slot) const {
+    return this->exists(slot) && owns(slot) && !is_real(slot);
+  }
+
+  CAR_DEVICE uint32_t residual_row(int slot) const {
+    return p_.first_row + slot / link_.world();  // `first_row` counts rows of a share here
+  }
+
+  CAR_DEVICE uint32_t row(int slot) const {
+    return slot % link_.world() * p_.shard_rows + residual_row(slot);
+  }
+
+  CAR_DEVICE void before(int slot) {
+    const int next = slot + lead();
+    if (is_real(next)) Reducer{p_, team_, link_}.scatter(next, row(next));
+  }
+
+  CAR_DEVICE typename C::Words sum(int slot, const Part<C>& part) {
+    typename C::Words words;
+    Reducer{p_, team_, link_}.reduce(slot, part, [&](const auto& total) { words = total; });
+    return words;
+  }
+
+  CAR_DEVICE void after(int slot) {
+    if (finishes(slot)) publish(slot);
+    const int earlier = slot - trail();
+    if (is_real(earlier) && (!owns(earlier) || link_.multicast())) collect(earlier);
+  }
+
+  // Codes and their scales arrive in different threads, so after a failure only whole rows of
+  // poison are sure to dequantise to NaN.
+  CAR_DEVICE void end() {
+    if (ptx::any_thread(link_.failed())) {
+      const RecordSections sections(p_, sizeof(typename C::T));
+      CAR_NO_UNROLL
+      for (int slot = team_.index(); slot < p_.rows; slot += team_.count()) {
+        CAR_NO_UNROLL
+        for (int i = ptx::thread(); is_real(slot) && i < sections.words(); i += ptx::threads()) {
+          RecordWord::of(p_, sections, row(slot), i).store(filled(kEmpty));
+        }
+      }
+    }
+    link_.close();
+  }
+
+ private:
+  CAR_DEVICE bool owns(int slot) const { return slot % link_.world() == link_.rank(); }
+  CAR_DEVICE bool is_real(int slot) const {
+    return this->exists(slot) && row(slot) < p_.total_rows;
+  }
+
+  CAR_DEVICE uint32_t offset(int slot, int word) const {
+    return p_.peers.area_bytes + slot * p_.peers.record_bytes + word * kWordBytes;
+  }
+
+  CAR_DEVICE void publish(int slot) {
+    // Other warps' results hold NaN if one has failed, and peers must not take those for a sum.
+    if (ptx::any_thread(link_.failed())) return;
+    const RecordSections sections(p_, sizeof(typename C::T));
+    CAR_NO_UNROLL
+    for (int i = ptx::thread(); i < sections.words(); i += ptx::threads()) {
+      const RecordWord word = RecordWord::of(p_, sections, row(slot), i);
+      const Word sent = sealed(word.masked(word.load()));
+      lamport().to_all(offset(slot, i), false,
+                       [&](char* to, auto store) { store(true, to, sent); });
+    }
+  }
+
+  CAR_DEVICE void collect(int slot) {
+    constexpr int kBatch = 2;
+    const RecordSections sections(p_, sizeof(typename C::T));
+    CAR_NO_UNROLL
+    for (int first = 0; first < sections.words(); first += kBatch * ptx::threads()) {
+      auto index = [&](int i) -> int { return first + i * ptx::threads() + ptx::thread(); };
+      auto exists = [&](int i) { return index(i) < sections.words(); };
+      auto inbox = [&](int i) { return lamport().inbox(offset(slot, index(i))); };
+      Array<Word, kBatch> words{};
+      link_.wait(
+          [&] {
+            CAR_UNROLL
+            for (int i = 0; i < kBatch; ++i) words[i] = ptx::load_relaxed_if(exists(i), inbox(i));
+            return is_missing(words[0]) || is_missing(words[1]);
+          },
+          [&] { return slot % link_.world(); });
+      CAR_UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        if (!exists(i) || link_.failed()) continue;
+        const RecordWord word = RecordWord::of(p_, sections, row(slot), index(i));
+        word.store(word.masked(words[i]));
+        lamport().clear_if(true, inbox(i));
+      }
+    }
+  }
+};
+
+template <class C>
+using Sharded = ShardedBy<C, PushToOwner<C>>;
+
+template <class C>
+using ShardedFp8 = ShardedBy<C, PushFp8ToOwner<C>>;
+
+}  // namespace car

@@ -1,0 +1,49 @@
+// The one kernel: source -> exchange -> epilogue, a row at a time. exchange/local.cuh describes the
+// exchange's hooks, and instances/ lists the combinations that are compiled.
+#pragma once
+
+#include "device/stages/epilogue.cuh"
+
+namespace car {
+
+// kResident threads of the kernel fit on one multiprocessor, which caps each one's registers.
+template <template <class> class Exchange, class C, int kThreads, int kResident>
+CAR_KERNEL(kThreads, kResident / kThreads)
+void fused_kernel(const CAR_CONSTANT Params p) {
+  Team<C> team(p);
+  constexpr bool kSendsFirst = Exchange<C>::kSendsFirst, kOpensLate = kSendsFirst && C::kOneRow;
+  if (!kOpensLate) team.open();
+  Exchange<C> exchange(p, team);
+  ptx::wait_for_earlier_kernels();
+  // XLA's own kernels take this offer too, and their waiting blocks can fill a GPU that ranks
+  // share.
+  if (p.dependent_launch) ptx::let_next_kernel_start();
+
+  auto visit = [&](int slot) {
+    team.start_visit();
+    const bool finishes = exchange.finishes(slot);
+    Epilogue<C> epilogue(p, team, exchange.row(slot), exchange.residual_row(slot));
+    if (!kSendsFirst && finishes) epilogue.prefetch();
+    exchange.before(slot);
+    if (kSendsFirst) epilogue.prefetch();
+    if (kOpensLate) team.open();
+    if (finishes) {
+      epilogue.run([&](const Part<C>& part) { return exchange.sum(slot, part); },
+                   [&] { exchange.release(slot); });
+    }
+    if (exchange.pads(slot)) epilogue.zero_residual();
+    exchange.after(slot);
+  };
+  exchange.begin();
+  if constexpr (C::kOneRow) {
+    visit(team.index());
+  } else {
+    const int end = p.rows + exchange.trail();
+    CAR_NO_UNROLL
+    for (int slot = team.index() - exchange.lead(); slot < end; slot += team.count()) visit(slot);
+  }
+  exchange.end();
+  if (kHas<C, kBlockScales> && p.options.swizzled && p.first_row == 0) zero_scale_padding(p);
+}
+
+}  // namespace car

@@ -1,0 +1,213 @@
+// Data that announces its own arrival.
+//
+// A Lamport buffer is all ones whenever a call starts to use it. A sender stores words in which no
+// 32-bit part is all ones into the receiver's buffer. The receiver polls its own memory until all
+// four parts have changed, since a 16-byte store may tear, and clears every word that it read
+// before its kernel ends. No word is written twice in a call, so any layout may follow any other.
+#pragma once
+
+#include "device/transport/link.cuh"
+
+namespace car {
+
+constexpr uint32_t kEmpty = 0xFFFFFFFF;
+
+// All ones is NaN in every float format, so it travels as another NaN of every format.
+CAR_DEVICE Word sealed(Word w) {
+  CAR_UNROLL
+  for (int i = 0; i < 4; ++i) w[i] = w[i] == kEmpty ? 0x7FFF7FFF : w[i];
+  return w;
+}
+
+CAR_DEVICE bool is_missing(Word w) {
+  return Largest::of(Largest::of(w[0], w[1]), Largest::of(w[2], w[3])) == kEmpty;
+}
+
+// Offsets count bytes from the start of this call's buffer.
+template <class C>
+class Lamport {
+  using Words = typename C::Words;
+
+ public:
+  // Where a thread's part is in a row.
+  CAR_DEVICE static uint32_t in_row(const Part<C>& part) { return part.first * kWordBytes; }
+
+  // Where its part from `sender` is among the rows of all W ranks. Each warp's W parts lie
+  // together, so that the distances between them are constants.
+  static constexpr uint32_t kSenderBytes = C::K * kSegmentBytes;
+  CAR_DEVICE uint32_t in_rows(const Part<C>& part, uint32_t sender) const {
+    return ((part.first - lane()) * link_.world() + lane()) * kWordBytes + sender * kSenderBytes;
+  }
+
+  CAR_DEVICE explicit Lamport(Link<C>& link) : link_(link) {}
+
+  CAR_DEVICE char* at(uint32_t rank, uint32_t offset) const {
+    return link_.workspace(0) + (link_.lamport() + offset) + link_.distance(rank);
+  }
+
+  CAR_DEVICE char* inbox(uint32_t offset) const { return at(link_.rank(), offset); }
+
+  // `w` must be sealed. In a stream it is held in the cache until it is cleared.
+  CAR_DEVICE void send_if(bool wanted, char* to, Word w) const {
+    ptx::store_relaxed_if<C::kStreams ? Evict::kLast : Evict::kNormally>(wanted & !link_.failed(),
+                                                                         to, w);
+  }
+
+  CAR_DEVICE static void clear_if(bool wanted, char* at) {
+    ptx::store_relaxed_if<C::kStreams ? Evict::kFirst : Evict::kNormally>(wanted, at,
+                                                                          filled(kEmpty));
+  }
+
+  // Calls `send(to, store)` with the address of `offset` on every rank, or on the switch. A
+  // multicast store reaches the sender too, whether it asks for that or not.
+  template <class Send>
+  CAR_DEVICE void to_all(uint32_t offset, bool to_self, Send send) const {
+    if (link_.multicast() && link_.multicast_view()) {
+      send(link_.multicast_view() + link_.lamport() + offset, [&](bool wanted, char* to, Word w) {
+        if (wanted && !link_.failed()) ptx::multicast_store(to, w);
+      });
+      return;
+    }
+    char* first = ptx::pinned(at(0, offset));
+    // Each rank starts at its neighbour, so that they do not all write to one peer at once.
+    each_rank(to_self || link_.multicast(), [&](uint32_t i) {
+      const uint32_t next = link_.rank() + 1 + i;
+      const uint32_t peer = C::kWorld ? next % link_.world() : wrapped(next);
+      send(first + link_.distance(peer),
+           [&](bool wanted, char* to, Word w) { send_if(wanted, to, w); });
+    });
+  }
+
+  // The rest works on a thread's whole part.
+
+  CAR_DEVICE void send(uint32_t peer, uint32_t offset, const Part<C>& part, Words words) const {
+    CAR_UNROLL
+    for (int k = 0; k < C::K; ++k) {
+      send_if(part.valid(k), at(peer, offset) + k * kSegmentBytes, sealed(words[k]));
+    }
+  }
+
+  CAR_DEVICE void broadcast(uint32_t offset, const Part<C>& part, Words words, bool to_self) const {
+    CAR_UNROLL
+    for (int k = 0; k < C::K; ++k) words[k] = sealed(words[k]);
+    to_all(offset, to_self, [&](char* to, auto store) {
+      CAR_UNROLL
+      for (int k = 0; k < C::K; ++k) store(part.valid(k), to + k * kSegmentBytes, words[k]);
+    });
+  }
+
+  CAR_DEVICE void clear(uint32_t offset, const Part<C>& part) const {
+    clear(true, inbox(offset), part);
+  }
+
+  CAR_DEVICE Words receive(uint32_t offset, const Part<C>& part, uint32_t sender) const {
+    const char* from = ptx::pinned(inbox(offset));
+    Words words{};
+    link_.wait(
+        [&] {
+          peek(true, from, part, words);
+          return lacks(words);
+        },
+        [&] { return sender; });
+    return or_poison(words);
+  }
+
+  // Waits for every rank's part, the first at `offset`, and adds them in rank order.
+  // This rank's own is `*held`, if given, and otherwise in the buffer like any other.
+  CAR_DEVICE Words sum(uint32_t offset, const Part<C>& part, const Words* held = nullptr) const {
+    constexpr uint32_t kGroup = C::kWorld ? C::kWorld : 8 / C::K;
+    typename C::Floats total = empty_sum<C>();
+    CAR_NO_UNROLL
+    for (uint32_t first = 0; first < link_.world(); first += kGroup) {
+      const char* from = ptx::pinned(inbox(offset + first * kSenderBytes));
+      auto exists = [&](uint32_t i) { return first + i < link_.world(); };
+      auto is_held = [&](uint32_t i) { return held && first + i == link_.rank(); };
+      Array<Words, kGroup> rows{};
+      link_.wait(
+          [&] {
+            bool missing = false;
+            CAR_UNROLL
+            for (uint32_t i = 0; i < kGroup; ++i) {
+              peek(exists(i) & !is_held(i), from + i * kSenderBytes, part, rows[i]);
+            }
+            CAR_UNROLL
+            for (uint32_t i = 0; i < kGroup; ++i) missing |= lacks(rows[i]);
+            return missing;
+          },
+          [&] {
+            uint32_t suspect = 0;
+            CAR_UNROLL
+            for (uint32_t i = 0; i < kGroup; ++i) {
+              if (lacks(rows[i])) suspect = first + i;
+            }
+            return suspect;
+          });
+      CAR_UNROLL
+      for (uint32_t i = 0; i < kGroup * C::K; ++i) {
+        if (!exists(i / C::K)) break;
+        const Word w = is_held(i / C::K) ? (*held)[i % C::K] : rows[i / C::K][i % C::K];
+        accumulate(total[i % C::K], unpack<typename C::T>(w));
+      }
+    }
+    return or_poison(pack_all<C>(total));
+  }
+
+  // Clears what `sum` read.
+  CAR_DEVICE void clear_all(uint32_t offset, const Part<C>& part, bool held = false) const {
+    char* first = inbox(offset);
+    each_rank(true, [&](uint32_t sender) {
+      clear(!held || sender != link_.rank(), first + sender * kSenderBytes, part);
+    });
+  }
+
+  CAR_DEVICE Words or_poison(Words words) const {
+    CAR_UNROLL
+    for (int k = 0; k < C::K; ++k) {
+      if (link_.failed()) words[k] = filled(kEmpty);
+    }
+    return words;
+  }
+
+ private:
+  CAR_DEVICE uint32_t wrapped(uint32_t rank) const {
+    return rank < link_.world() ? rank : rank - link_.world();
+  }
+
+  // Counts to W, or to W - 1.
+  template <class Visit>
+  CAR_DEVICE void each_rank(bool all, Visit visit) const {
+    if constexpr (C::kWorld != 0) {
+      CAR_UNROLL
+      for (uint32_t i = 0; i < C::kWorld - !all; ++i) visit(i);
+    } else {
+      CAR_NO_UNROLL
+      for (uint32_t i = 0; i < link_.world() - !all; ++i) visit(i);
+    }
+  }
+
+  CAR_DEVICE static void clear(bool wanted, char* at, const Part<C>& part) {
+    CAR_UNROLL
+    for (int k = 0; k < C::K; ++k) clear_if(wanted & part.valid(k), at + k * kSegmentBytes);
+  }
+
+  // Words that are not read stay zero. Zeroing them at each poll frees their registers between
+  // polls, which only a one-row kernel can do without.
+  CAR_DEVICE static void peek(bool wanted, const char* from, const Part<C>& part, Words& words) {
+    CAR_UNROLL
+    for (int k = 0; k < C::K; ++k) {
+      words[k] = ptx::load_relaxed_if(wanted & part.valid(k), from + k * kSegmentBytes,
+                                      C::kOneRow ? words[k] : Word{});
+    }
+  }
+
+  CAR_DEVICE static bool lacks(const Words& words) {
+    bool missing = false;
+    CAR_UNROLL
+    for (int k = 0; k < C::K; ++k) missing |= is_missing(words[k]);
+    return missing;
+  }
+
+  Link<C>& link_;
+};
+
+}  // namespace car

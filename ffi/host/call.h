@@ -1,0 +1,32 @@
+// What is to be launched, and how much of a GPU it may take.
+#pragma once
+
+#include "host/exchanges.h"
+#include "shared/params.h"
+
+namespace car {
+
+// The caller fills in the tensors and options of `params`, and for an exchange the addresses, rank,
+// world and islands of its `peers`.
+struct Call {
+  Params params{};
+  Dtype dtype = Dtype::kBfloat16;
+  const Exchange* exchange = nullptr;
+  int64_t elements = 0;
+  int64_t columns = 0;  // 0 for a flat array, which is cut into rows wherever suits the kernel
+  int ranks = 1;        // in this launch
+  int scratch_rows = 0;
+  uint64_t identity = 0;  // whatever else ranks must agree on, such as the shape
+
+  int element_bytes() const { return dtype == Dtype::kFloat32 ? 4 : 2; }
+  int values_per_word() const { return kWordBytes / element_bytes(); }
+};
+
+struct Limits {
+  int multiprocessors;  // that one rank's blocks may fill
+  bool clusters;
+  bool dependent_launch;
+  int blocks_each = 8;  // the most on one multiprocessor
+};
+
+}  // namespace car

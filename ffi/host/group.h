@@ -1,0 +1,107 @@
+// One ordered group of ranks, as one process sees it. Python maps the memory; this gives it
+// meaning. A Group lives as long as the process, because recorded command buffers hold its
+// addresses.
+#pragma once
+
+#include <atomic>
+#include <bit>
+#include <condition_variable>
+#include <map>
+#include <mutex>
+#include <shared_mutex>
+#include <string>
+
+#include "host/launch.h"
+#include "shared/workspace_layout.h"
+
+namespace car {
+
+class Group {
+ public:
+  Group(uintptr_t base, uint32_t world, uint32_t workspace_bytes, Limits limits, bool stacked);
+
+  uint32_t world() const { return world_; }
+  bool stacked() const { return stacked_; }
+  const Limits& limits() const { return limits_; }
+
+  // Set-up, and reading a rank's state. The rank's context must be current.
+  void reset(int rank, uint64_t epoch, double timeout);
+  void set_timeout(int rank, double seconds);
+  void set_multicast(uintptr_t view, bool enabled);
+  void start_proof(int rank, const std::string& exchange);
+  std::string finish_proof(int rank);
+  uint64_t epoch(int rank) const;
+  std::string failure(int rank) const;
+
+  // Launches hold `use()` so that the memory cannot be unmapped under them.
+  void open(uint32_t local_ranks);
+  void close();
+  bool is_open() const { return open_; }
+  std::shared_lock<std::shared_mutex> use() { return std::shared_lock(use_); }
+
+  // Makes waiting kernels give up: now, or if the group is still open after `seconds`.
+  void abort();
+  void abort_after(double seconds);
+  void resume();  // later kernels wait again; a failure stays
+
+  void address(Peers& peers, int rank, const Exchange& exchange) const;
+  bool has_multicast() const { return multicast_; }
+
+  // Throws if a call has failed, without touching the GPU.
+  void require_healthy();
+  bool reported() const { return reported_; }
+  void name_call(uint32_t fingerprint, const std::string& description);
+
+  // Calls that a handler launched or recorded, and those that it recorded into a command buffer for
+  // the first time. A replay shows in neither.
+  std::atomic<uint64_t> handled_calls = 0, recorded_calls = 0;
+
+  // Fails the group, and throws, if this process's ranks start programs in different orders.
+  void enter_run(int rank, int64_t run_id);
+
+  // Waits for this process's other ranks, until `give_up()` or for a few seconds at most.
+  template <class GiveUp>
+  void meet(int rank, GiveUp give_up) {
+    if (std::has_single_bit(local_ranks_)) return;
+    std::unique_lock lock(mutex_);
+    const uint64_t meeting = ++meetings_[rank];
+    met_.notify_all();
+    for (int i = 0; i < kMeetingChecks && !all_reached(meeting) && !aborted() && !give_up(); ++i) {
+      met_.wait_for(lock, std::chrono::milliseconds(10));
+    }
+  }
+
+ private:
+  static constexpr int kMeetingChecks = 400;  // XLA may abort a process whose ranks stall for 10 s
+  static constexpr int kRunsKept = 4096;
+
+  Control* control(int rank) const;
+  bool all_reached(uint64_t meeting) const;
+  bool aborted() const;
+  std::string host_failure() const;
+  std::string describe(Failure failure, uint64_t fingerprints) const;
+
+  char* const base_;
+  const uint32_t world_, workspace_bytes_;
+  const Limits limits_;
+  const bool stacked_;
+  HostPage* const host_;
+
+  char* multicast_view_ = nullptr;
+  bool multicast_ = false;
+  double timeout_ = 0;
+  uint32_t local_ranks_ = 0;  // a bit for each
+  std::atomic<bool> open_ = false, reported_ = false, out_of_order_ = false;
+  std::atomic<uint64_t> generation_ = 0;
+  std::shared_mutex use_;
+
+  mutable std::mutex mutex_;
+  std::condition_variable met_;
+  std::map<uint32_t, std::string> calls_;
+  uint64_t meetings_[kMaxWorld] = {};
+  uint64_t runs_entered_[kMaxWorld] = {}, runs_logged_ = 0;
+  int64_t run_log_[kRunsKept] = {};
+  int64_t last_run_[kMaxWorld] = {};
+};
+
+}  // namespace car

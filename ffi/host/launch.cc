@@ -1,0 +1,137 @@
+#include "host/launch.h"
+
+#include <algorithm>
+#include <bit>
+#include <numeric>
+#include <stdexcept>
+#include <string>
+
+#include "shared/record_sections.h"
+#include "shared/workspace_layout.h"
+
+namespace car {
+namespace {
+
+constexpr int kCacheLineBytes = 128;
+
+void set_rows(Params& p, const Call& call, const Limits& limits) {
+  const int64_t columns = call.columns ? call.columns : flat_columns(call, limits);
+  const int64_t rows = ceil_div(call.elements, columns);
+  if (rows > INT32_MAX - kMaxWorld) throw std::invalid_argument("x has over 2^31 rows");
+  p.columns = columns;
+  p.total_rows = rows;
+  p.last_columns = call.elements - (rows - 1) * columns;
+  p.inverse_columns = 1.0 / columns;
+  p.shard_rows = ceil_div(rows, std::max(p.peers.world, 1u));
+  const uint32_t word = call.values_per_word(), block = p.full_options.quant_block;
+  p.scale_blocks = block ? ceil_div(p.columns, block) : 0;
+  p.scale_scope = ScaleScope::kLanes;
+  const bool in_lanes = std::has_single_bit(block) && block >= word && block <= word * kWarp;
+  if (p.options.quant == Quant::kDynamicFp8 && !in_lanes) {
+    p.scale_scope = p.scale_blocks == 1 ? ScaleScope::kRow : ScaleScope::kAny;
+  }
+}
+
+}  // namespace
+
+void set_islands(Peers& peers, uint32_t second_island) {
+  peers.island_size = second_island ? peers.world / 2 : peers.world;
+  int slot = 0;
+  for (uint32_t island : {0, 1}) {
+    for (uint32_t rank = 0; rank < peers.world; ++rank) {
+      if ((second_island >> rank & 1) != island) continue;
+      peers.island_slot[rank] = slot;
+      peers.by_island[slot++] = rank;
+    }
+  }
+}
+
+Launch::Launch(const Call& call, const Limits& limits, std::optional<Shape> shape)
+    : params_(call.params) {
+  Params& p = params_;
+  set_rows(p, call, limits);
+  const Fit chosen = fit_call(call, p, limits, shape);
+  if (!chosen.teams) throw std::invalid_argument("no kernel fits this call");
+  kernel_ = chosen.kernel;
+  p.dependent_launch = limits.dependent_launch;
+  p.cluster_shift = std::countr_zero(unsigned(chosen.cluster));
+  slots_per_row_ = call.exchange->sharded ? p.peers.world : 1;
+  slots_ = round_up(int64_t(p.total_rows), slots_per_row_);
+  const int vectors = ceil_div(p.columns, call.values_per_word());
+  cut_into_pieces(call, round_up(vectors, kernel_->key.vectors * int(kWarp)));
+
+  int teams = std::min<int64_t>(chosen.teams, piece_slots_);
+  if (call.exchange->owners && teams < piece_slots_) {
+    // Then each team's rows take their owners in turn, and every team has as much to add.
+    while (std::gcd(teams, int(p.peers.world)) != 1) --teams;
+  }
+  const bool stashes =
+      kernel_->key.rows == Rows::kGeneral && p.options.norm && p.columns <= kSharedRowColumns;
+  grid_ = {
+      .blocks = teams * chosen.cluster,
+      .ranks = call.ranks,
+      .threads = chosen.threads,
+      .cluster = chosen.cluster,
+      .shared_bytes = stashes ? round_up(p.columns, 8) * int(sizeof(float)) : 0,
+      .dependent_launch = limits.dependent_launch,
+  };
+  if (!call.exchange->local) take_fingerprint(call);
+}
+
+void Launch::cut_into_pieces(const Call& call, int row_vectors) {
+  Peers& peers = params_.peers;
+  const Exchange& exchange = *call.exchange;
+  const int64_t unit = exchange.owners ? peers.world : 1;
+  int64_t most = kLocalPieceRows;
+  if (!exchange.local) {
+    peers.lamport_bytes = lamport_bytes(peers.workspace_bytes);
+    peers.staging_bytes = staging_bytes(peers.workspace_bytes);
+    const int64_t row = exchange.fp8_wire
+                            ? int64_t(ceil_div(params_.columns, kPacketValues)) * kPacketBytes
+                            : int64_t(row_vectors) * kWordBytes;
+    const int words = RecordSections(params_, call.element_bytes()).words();
+    const int64_t record = round_up(int64_t(words) * kWordBytes, kCacheLineBytes);
+    const SlotRoom& room = exchange.room;
+    const int64_t slot =
+        (room.rows + room.rows_per_rank * peers.world) * row + room.records * record;
+    if (slot) most = peers.lamport_bytes / slot;
+    if (exchange.staging) most = std::min(most, peers.staging_bytes / row);
+    most -= most % unit;
+    if (most == 0) {
+      throw std::invalid_argument("rows of " + std::to_string(params_.columns) +
+                                  " columns do not fit the workspace; raise workspace_bytes");
+    }
+    peers.row_bytes = row;
+    peers.record_bytes = record;
+  }
+  const int64_t even = round_up(ceil_div(slots_, ceil_div(slots_, most)), unit);
+  peers.area_bytes = even * peers.row_bytes;
+  piece_slots_ = std::min(even, slots_);
+}
+
+void Launch::take_fingerprint(const Call& call) {
+  const Params& p = params_;
+  uint64_t hash = call.identity;
+  auto mix = [&](auto... values) {
+    ((hash = (std::rotl(hash, 29) ^ uint64_t(values)) * 0x9E3779B97F4A7C15), ...);
+  };
+  for (char letter : call.exchange->name) mix(letter);
+  mix(call.exchange->sharded, call.dtype, call.elements, p.columns, p.peers.world);
+  mix(kernel_->key.vectors, grid_.blocks, grid_.threads, grid_.cluster, piece_slots_);
+  params_.peers.fingerprint = hash >> 32;
+}
+
+void Launch::run(void* stream) const {
+  Params p = params_;
+  runtime::Grid grid = grid_;
+  for (int64_t first = 0; first < slots_; first += piece_slots_) {
+    p.first_row = first / slots_per_row_;
+    p.rows = std::min<int64_t>(piece_slots_, slots_ - first);
+    grid.blocks = std::min<int64_t>(grid_.blocks, int64_t(p.rows) * grid.cluster);
+    p.peers.epoch_share = (1 << kEpochShift) / grid.blocks;
+    p.peers.epoch_remainder = (1 << kEpochShift) % grid.blocks;
+    runtime::launch(*kernel_, grid, p, stream);
+  }
+}
+
+}  // namespace car

@@ -1,0 +1,39 @@
+// From a call to its kernel launches: which instantiation, what grid, how many pieces.
+//
+// All of it follows from the call and the group's limits, which are equal on every rank. Nothing is
+// asked of the device, because ranks must agree on the grid and GPUs of one model differ.
+#pragma once
+
+#include <optional>
+
+#include "host/runtime.h"
+#include "host/shapes.h"
+
+namespace car {
+
+class Launch {
+ public:
+  // Throws std::invalid_argument if the call cannot run within the limits.
+  Launch(const Call& call, const Limits& limits, std::optional<Shape> shape = std::nullopt);
+
+  void run(void* stream) const;
+
+  const runtime::Grid& grid() const { return grid_; }
+  uint32_t fingerprint() const { return params_.peers.fingerprint; }
+
+ private:
+  void cut_into_pieces(const Call& call, int row_vectors);
+  void take_fingerprint(const Call& call);
+
+  Params params_;
+  const Kernel* kernel_ = nullptr;
+  runtime::Grid grid_{};
+  int64_t slots_ = 0;
+  int piece_slots_ = 0;
+  int slots_per_row_ = 1;  // W with a sharded residual, where `first_row` counts rows of a share
+};
+
+// Sets the island tables. `second_island` has a bit for each of its ranks, and is 0 for one island.
+void set_islands(Peers& peers, uint32_t second_island);
+
+}  // namespace car

@@ -1,0 +1,201 @@
+#include "host/shapes.h"
+
+#include <algorithm>
+
+#include "shared/workspace_layout.h"
+
+namespace car {
+namespace {
+
+constexpr int kWarpThreads = kWarp;
+constexpr int kGeneralVectors = kWarp * kWarp;  // that a general kernel's block covers at a time
+constexpr int kMostVectors = 4;
+
+// A multiprocessor has four schedulers, so that many warps issue without waiting for each other.
+constexpr int kSchedulers = 4;
+
+// The rest are tuned on Hopper. Each changes speed alone, and never a result.
+
+// A block with a vector a thread is the fastest up to this many warps; more of them queue.
+constexpr int kUnqueuedWarps = 2 * kSchedulers;
+// Adding experts' rows takes several times the instructions, so a second warp already queues.
+constexpr int kUnqueuedExpertWarps = kSchedulers;
+// From this many rows a multiprocessor, a norm is bound by throughput and not by latency.
+constexpr int kStreamRows = 8;
+// A flat array's rows are halved until each multiprocessor has this many,
+constexpr int kFlatRowsEach = 2;
+// but not below a vector for each thread of a block that does not queue.
+constexpr int kShortestFlatVectors = kUnqueuedWarps * kWarpThreads;
+constexpr int kShortestLowLatencyFlatVectors = kSchedulers * kWarpThreads;
+
+// Multiprocessors come in pairs. A larger cluster needs neighbours, which leaves some unused.
+int placeable_blocks(int blocks, int cluster) { return cluster > 2 ? blocks * 3 / 4 : blocks; }
+
+// Vectors for each thread in the kernels that every exchange has.
+int usual_vectors(const Call& call) {
+  return call.exchange->fp8_wire ? kPacketValues / kWarpThreads / call.values_per_word() : 2;
+}
+
+// The kernels that can run a call, and the most specialised of each shape, which the table lists
+// last.
+class Candidates {
+ public:
+  explicit Candidates(const Call& call) {
+    const unsigned needed = features_needed(call.params, call.dtype);
+    for (const Kernel& kernel : call.exchange->kernels) {
+      const KernelKey& key = kernel.key;
+      if (key.dtype != call.dtype || !can_run(key.features, needed)) continue;
+      if (key.world && uint32_t(key.world) != call.params.peers.world) continue;
+      // A kernel for many rows also takes one a team.
+      best_[key.vectors][int(key.rows)] = &kernel;
+      if (key.rows == Rows::kMany) best_[key.vectors][int(Rows::kOne)] = &kernel;
+    }
+  }
+
+  const Kernel* best(int vectors, Rows rows) const { return best_[vectors][int(rows)]; }
+
+ private:
+  const Kernel* best_[kMostVectors + 1][3] = {};
+};
+
+bool is_aligned(const Params& p, int values_per_word) {
+  uint64_t bits = 0;
+  for (const Tensor* t : {&p.x, &p.residual, &p.weight, &p.bias, &p.pre_weight, &p.experts.shared,
+                          &p.out_residual, &p.out_norm}) {
+    bits |= reinterpret_cast<uintptr_t>(t->data) | t->rank_stride;
+  }
+  bits |= reinterpret_cast<uintptr_t>(p.out_quant.data);
+  return bits % kWordBytes == 0 && (p.columns | p.last_columns) % values_per_word == 0;
+}
+
+class Chooser {
+ public:
+  Chooser(const Call& call, const Params& p, const Limits& limits)
+      : call_(call), p_(p), limits_(limits), candidates_(call) {}
+
+  // A one-row kernel is taken where every row can have a team of its own.
+  Fit fit(Shape shape) const {
+    const Fit straight = fit(shape, Rows::kOne);
+    return local() || straight.teams >= p_.total_rows ? straight : fit(shape, Rows::kMany);
+  }
+
+  Fit best() const {
+    const Fit general = fit({usual_vectors(call_), 1}, Rows::kGeneral);
+    if (!is_aligned(p_, call_.values_per_word()) || p_.scale_scope == ScaleScope::kAny) {
+      return general;
+    }
+    const int64_t rows = p_.total_rows;
+    const int warps = ceil_div(p_.columns, call_.values_per_word() * kWarpThreads);
+    const int spread = widest_spread(warps);
+
+    // Once warps queue for a multiprocessor, fewer and wider ones have less to issue in all.
+    const int unqueued = p_.source == SourceKind::kPlain ? kUnqueuedWarps : kUnqueuedExpertWarps;
+    if (call_.exchange->low_latency && warps > unqueued * spread) {
+      for (int vectors : {2, kMostVectors}) {
+        if (Fit f = most_even(vectors); f.teams) return f;
+      }
+    }
+    // Few rows are a race against latency, which one vector a thread wins.
+    if (!local() || (rows <= limits_.multiprocessors && warps <= kUnqueuedWarps * spread)) {
+      if (Fit f = smallest_cluster(1, spread, rows); f.teams) return f;
+    }
+    // Many rows are a stream, in which more vectors a thread mean fewer instructions a byte.
+    if (local() && rows >= kStreamRows * limits_.multiprocessors) {
+      if (Fit f = smallest_cluster(kMostVectors, 1, 1); f.teams) return f;
+    }
+    if (spread > 1) {
+      if (Fit f = smallest_cluster(usual_vectors(call_), spread, rows); f.teams) return f;
+    }
+    const Fit usual = smallest_cluster(usual_vectors(call_), 1, 1);
+    return usual.teams ? usual : general;
+  }
+
+ private:
+  bool local() const { return call_.exchange->local; }
+
+  // Over how many multiprocessors a row of this many warps spreads, if each block is to have one of
+  // its own and about a warp for each scheduler.
+  int widest_spread(int warps) const {
+    int spread = limits_.clusters ? kMaxCluster : 1;
+    for (; spread > 1; spread /= 2) {
+      // A spread is too thin if this many blocks have a scheduler for every warp.
+      const int fewer = call_.exchange->low_latency ? spread / 2 : spread - 1;
+      const bool thin = warps <= kSchedulers * fewer;
+      if (!thin && int64_t(p_.total_rows) * spread <= limits_.multiprocessors) break;
+    }
+    return spread;
+  }
+
+  Fit smallest_cluster(int vectors, int least_cluster, int64_t least_teams) const {
+    for (int cluster = least_cluster; cluster <= kMaxCluster; cluster *= 2) {
+      if (Fit f = fit({vectors, cluster}); f.teams >= least_teams) return f;
+    }
+    return {};
+  }
+
+  // The teams of a one-row kernel that leave the busiest multiprocessor the fewest threads.
+  Fit most_even(int vectors) const {
+    Fit best;
+    int64_t least = INT64_MAX;
+    for (int cluster = 1; cluster <= kMaxCluster; cluster *= 2) {
+      const Fit f = fit({vectors, cluster}, Rows::kOne);
+      if (f.teams < p_.total_rows || f.kernel->key.rows != Rows::kOne) continue;
+      if (best.teams && f.threads < kSchedulers * kWarpThreads) break;
+      const int64_t blocks = ceil_div(int64_t(p_.total_rows) * cluster, limits_.multiprocessors);
+      if (blocks * f.threads > least) continue;
+      best = f;
+      least = blocks * f.threads;
+    }
+    return best;
+  }
+
+  Fit fit(Shape shape, Rows rows) const {
+    const bool general = rows == Rows::kGeneral;
+    Fit f{.kernel = candidates_.best(shape.vectors, rows), .cluster = shape.cluster};
+    if (!f.kernel) return f;
+    const int row_threads = ceil_div(p_.columns, call_.values_per_word() * shape.vectors);
+    f.threads = general ? kGeneralVectors / shape.vectors
+                        : round_up(ceil_div(row_threads, shape.cluster), kWarpThreads);
+    const bool may_cluster = limits_.clusters && !call_.exchange->sharded;
+    if (f.threads > f.kernel->max_threads || (shape.cluster > 1 && !may_cluster)) return f;
+    if (local()) {
+      f.teams = kLocalPieceRows;
+    } else {
+      const int each =
+          general ? 1 : std::min(limits_.blocks_each, f.kernel->resident_threads / f.threads);
+      const int blocks = std::min(kMaxBlocks, limits_.multiprocessors * each);
+      f.teams = placeable_blocks(blocks, shape.cluster) / shape.cluster;
+    }
+    if (general && p_.options.norm && p_.columns > kSharedRowColumns) {
+      f.teams = std::min<int64_t>(f.teams, call_.scratch_rows);
+    }
+    return f;
+  }
+
+  const Call& call_;
+  const Params& p_;
+  const Limits& limits_;
+  const Candidates candidates_;
+};
+
+}  // namespace
+
+// Short rows spread a small array over many multiprocessors, and long ones amortise a row's waits.
+int64_t flat_columns(const Call& call, const Limits& limits) {
+  const int word = call.values_per_word();
+  int64_t vectors = kGeneralVectors;
+  // A ragged array takes the general kernel, whose block is no smaller for a shorter row.
+  const int64_t fewest = call.elements % word         ? kGeneralVectors
+                         : call.exchange->low_latency ? kShortestLowLatencyFlatVectors
+                                                      : kShortestFlatVectors;
+  const int wanted_rows = kFlatRowsEach * limits.multiprocessors;
+  while (vectors > fewest && call.elements < vectors * word * wanted_rows) vectors /= 2;
+  return std::min(vectors * word, call.elements);
+}
+
+Fit fit_call(const Call& call, const Params& p, const Limits& limits, std::optional<Shape> shape) {
+  const Chooser chooser(call, p, limits);
+  return shape ? chooser.fit(*shape) : chooser.best();
+}
+
+}  // namespace car

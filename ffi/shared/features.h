@@ -1,0 +1,46 @@
+// What a kernel can do beyond a plain source, the norm and FP8. One without a feature is shorter
+// and needs fewer registers, and at decode sizes a jump over unused code is a measurable cache
+// miss.
+#pragma once
+
+#include "shared/params.h"
+
+namespace car {
+
+enum Features : unsigned {
+  kSlim = 0,
+  kBlockScales = 1 << 0,  // NVFP4 and MXFP8
+  kExpertSum = 1 << 1,
+  kExpertGather = 1 << 2,
+  kBias = 1 << 3,
+  kSecondNorm = 1 << 4,
+  kFloatOperands = 1 << 5,  // x, or an operand of the epilogue, is float32
+  kDynamicScales = 1 << 6,  // DynamicFP8
+  kMulticast = 1 << 7,
+  kFull = ~0u,
+};
+
+inline unsigned features_needed(const Params& p, Dtype dtype) {
+  const Quant quant = p.options.quant;
+  unsigned needed = kSlim;
+  if (quant == Quant::kNvFp4 || quant == Quant::kMxFp8) needed |= kBlockScales;
+  if (p.source == SourceKind::kExpertSum) needed |= kExpertSum;
+  if (p.source == SourceKind::kExpertGather) needed |= kExpertGather;
+  if (p.bias.data) needed |= kBias;
+  if (p.pre_weight.data) needed |= kSecondNorm;
+  if (dtype == Dtype::kFloat32 || p.float_residual || p.float_weight || p.float_bias ||
+      p.float_pre_weight) {
+    needed |= kFloatOperands;
+  }
+  if (quant == Quant::kDynamicFp8) needed |= kDynamicScales;
+  if (p.peers.multicast) needed |= kMulticast;
+  return needed;
+}
+
+// Only a full-featured kernel chooses its source at run time.
+constexpr bool can_run(unsigned features, unsigned needed) {
+  constexpr unsigned kSources = kExpertSum | kExpertGather;
+  return features == kFull || (!(needed & ~features) && !((features ^ needed) & kSources));
+}
+
+}  // namespace car

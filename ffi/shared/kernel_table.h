@@ -1,0 +1,35 @@
+// The compiled instantiations of the kernel.
+#pragma once
+
+#include <vector>
+
+#include "shared/features.h"
+
+namespace car {
+
+// How a kernel holds a row, and how many it takes.
+enum class Rows {
+  kOne,      // in registers, with a team for each row, so that it is straight-line code
+  kMany,     // in registers
+  kGeneral,  // in shared memory or scratch, at any width and alignment
+};
+
+struct KernelKey {
+  Dtype dtype;
+  int vectors;  // for each thread
+  unsigned features;
+  Rows rows;
+  int world;  // 0 is any
+};
+
+struct Kernel {
+  void (*function)(Params);
+  KernelKey key;
+  int max_threads;
+  int resident_threads;  // that are sure to fit on one multiprocessor
+};
+
+// Where several fit a call, the last is the most specialised.
+using KernelTable = std::vector<Kernel>;
+
+}  // namespace car

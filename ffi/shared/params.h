@@ -1,0 +1,103 @@
+// What the host tells a kernel. One struct serves every instantiation.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "shared/epilogue_options.h"
+
+#ifdef __CUDACC__
+#define CAR_SHARED_CODE __host__ __device__
+#else
+#define CAR_SHARED_CODE
+#endif
+
+namespace car {
+
+constexpr int kMaxWorld = 16;
+constexpr uint32_t kWarp = 32;
+constexpr int kWordBytes = 16;
+constexpr uint32_t kSegmentBytes = kWarp * kWordBytes;
+constexpr int kMaxCluster = 8;
+// The widest float32 row that fits the shared memory of every supported GPU.
+constexpr int kSharedRowColumns = 24576;
+// On the FP8 wire, 512 values are 32 words of codes and a word of scales, padded to 128-byte lines.
+constexpr int kPacketValues = 512;
+constexpr int kPacketBytes = 640;
+
+enum class Dtype : uint8_t { kBfloat16, kFloat16, kFloat32 };
+enum class SourceKind : uint8_t { kPlain, kExpertSum, kExpertGather };
+// Who holds the values that share a DynamicFP8 scale.
+enum class ScaleScope : uint8_t { kLanes, kRow, kAny };
+
+template <class A, class B>
+CAR_SHARED_CODE constexpr A ceil_div(A a, B b) {
+  return (a + b - 1) / b;
+}
+
+template <class A, class B>
+CAR_SHARED_CODE constexpr A round_up(A a, B b) {
+  return ceil_div(a, b) * b;
+}
+
+// An operand or result, null if absent. When one launch runs every rank, each has a copy.
+struct Tensor {
+  char* data;
+  uint64_t rank_stride;
+};
+
+struct Peers {
+  char* workspaces;  // rank r's is at workspaces + r * workspace_bytes
+  uint32_t workspace_bytes;
+  uint32_t lamport_bytes;  // of one of the two buffers
+  uint32_t rank;           // of the launch's first rank
+  uint32_t world;
+  uint32_t fingerprint;  // of everything about the call that ranks must agree on
+  uint32_t row_bytes;    // between rows in a buffer
+  uint32_t epoch_share;  // what each block adds to the epoch counter, and block 0 beyond that
+  uint32_t epoch_remainder;
+  const uint32_t* partition;  // XLA's id of this device, if there is a mesh
+  uint32_t expected_partition;
+  uint32_t area_bytes;    // between the stages of a two-shot exchange in a buffer
+  uint32_t record_bytes;  // between finished rows, with a sharded residual
+  uint32_t staging_bytes;
+  bool multicast;
+  char* multicast_view;            // null makes unicast stand in for the switch
+  uint32_t island_size;            // `world`, or half of it
+  uint8_t by_island[kMaxWorld];    // the first island's ranks, then the second's
+  uint8_t island_slot[kMaxWorld];  // the inverse of `by_island`
+};
+
+struct Experts {
+  Tensor weights, count, indices, shared;
+  uint32_t rows;  // of x, over all of its leading dimensions
+  int k;
+  bool float_weights;
+};
+
+// The fields that every call reads come first, so that they share constant-cache lines.
+struct Params {
+  Tensor x, residual, weight, out_residual, out_norm;  // a plain sum goes to `out_residual`
+  uint32_t first_row;                                  // of this piece
+  uint32_t total_rows;
+  int rows;  // in this piece
+  int columns;
+  int last_columns;  // the last row of a flat array may be short
+  int cluster_shift;
+  float inverse_columns;
+  CommonOptions options;
+  bool dependent_launch;
+  Peers peers;
+  Tensor scale, out_quant, out_scales;
+  uint32_t shard_rows, scale_blocks;
+  ScaleScope scale_scope;
+  SourceKind source;
+  bool float_residual, float_weight, float_bias, float_pre_weight;
+  Experts experts;
+  // Only full-featured kernels read the rest.
+  Tensor bias, pre_weight, scratch;
+  FullOptions full_options;
+};
+static_assert(offsetof(Params, peers) == 128, "the fields that every call reads must fit");
+
+}  // namespace car

@@ -1,0 +1,25 @@
+// How a finished row travels when the residual is sharded.
+#pragma once
+
+#include "shared/params.h"
+
+namespace car {
+
+// The bytes of one row of each result that a sharded residual gathers.
+struct RecordSections {
+  int norm, quant, scales;
+
+  CAR_SHARED_CODE RecordSections(const Params& p, int element_bytes)
+      : norm(p.out_norm.data ? p.columns * element_bytes : 0),
+        quant(p.out_quant.data ? p.columns / (p.options.quant == Quant::kNvFp4 ? 2 : 1) : 0),
+        scales(p.out_scales.data ? p.scale_blocks * (p.options.quant == Quant::kDynamicFp8 ? 4 : 1)
+                                 : 0) {}
+
+  CAR_SHARED_CODE int first_quant_word() const { return ceil_div(norm, kWordBytes); }
+  CAR_SHARED_CODE int first_scale_word() const {
+    return first_quant_word() + ceil_div(quant, kWordBytes);
+  }
+  CAR_SHARED_CODE int words() const { return first_scale_word() + ceil_div(scales, kWordBytes); }
+};
+
+}  // namespace car
