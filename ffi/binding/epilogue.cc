@@ -47,6 +47,7 @@ void Epilogue::check(bool sharded) const {
     }
     require(options_.quant == Quant::kNone && !sharded,
             "a plain sum is neither quantised nor sharded");
+    require(!full_options_.wide_norm, "wide_norm goes with a norm, and not with a plain sum");
   }
   check_quantiser();
 }
@@ -82,7 +83,8 @@ void Epilogue::bind(const Buffers& buffers, Call& call) const {
   p.residual = buffers.floats(residual_, call.dtype, kept, p.float_residual);
   p.out_residual =
       buffers.tensor(out_residual_, p.float_residual ? Element::kFloat32 : dtype, kept);
-  p.out_norm = buffers.tensor(out_norm_, dtype, call.elements);
+  p.out_norm =
+      buffers.tensor(out_norm_, full_options_.wide_norm ? Element::kFloat32 : dtype, call.elements);
   bind_quantiser(buffers, call);
   if (scratch_) {
     const int64_t row = round_up(columns_, 8);

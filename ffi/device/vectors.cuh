@@ -177,6 +177,15 @@ struct Part {
   CAR_DEVICE void store(const Tensor& t, int k, Word w) const {
     store_masked<C>(at(t, k), w, bytes(t, k));
   }
+
+  // Into a tensor that holds float32, whatever T is.
+  CAR_DEVICE void store_floats(const Tensor& t, int k, const Values<typename C::T>& v) const {
+    CAR_UNROLL
+    for (int i = 0; i < C::N; i += 4) {
+      const Word four = pack<float>({{v[i], v[i + 1], v[i + 2], v[i + 3]}});
+      store_masked<C>(at<32>(t, k) + i * 4, four, bytes<4>(t, k) - i * 4);
+    }
+  }
 };
 
 // A Part of an operand that holds T or float32. It stays packed, so that loading does not wait.

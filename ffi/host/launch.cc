@@ -89,7 +89,7 @@ void Launch::cut_into_pieces(const Call& call, int row_vectors) {
     const int64_t row = exchange.fp8_wire
                             ? int64_t(ceil_div(params_.columns, kPacketValues)) * kPacketBytes
                             : int64_t(row_vectors) * kWordBytes;
-    const int words = RecordSections(params_, call.element_bytes()).words();
+    const int words = RecordSections(params_, call.element_bytes(), kernel_->key.features).words();
     const int64_t record = round_up(int64_t(words) * kWordBytes, kCacheLineBytes);
     const SlotRoom& room = exchange.room;
     const int64_t slot =

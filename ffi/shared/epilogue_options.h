@@ -31,11 +31,13 @@ struct CommonOptions {
 // moves nothing that another kernel reads.
 struct FullOptions {
   uint32_t quant_block;
+  bool wide_norm;  // the norm is stored and quantised in float32, and never rounded to x's dtype
 
   template <class Reader>
   void read(Reader& read, int64_t usual_block) {
     quant_block =
         read.integer({.name = "quant_block", .otherwise = usual_block, .most = kMaxColumns});
+    wide_norm = read.integer({.name = "wide_norm", .otherwise = 0, .most = 1, .since = 2});
   }
 };
 

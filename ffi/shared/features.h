@@ -17,6 +17,7 @@ enum Features : unsigned {
   kFloatOperands = 1 << 5,  // x, or an operand of the epilogue, is float32
   kDynamicScales = 1 << 6,  // DynamicFP8
   kMulticast = 1 << 7,
+  kWideNorm = 1 << 8,
   kFull = ~0u,
 };
 
@@ -34,6 +35,7 @@ inline unsigned features_needed(const Params& p, Dtype dtype) {
   }
   if (quant == Quant::kDynamicFp8) needed |= kDynamicScales;
   if (p.peers.multicast) needed |= kMulticast;
+  if (p.full_options.wide_norm) needed |= kWideNorm;
   return needed;
 }
 

@@ -1,7 +1,7 @@
 // How a finished row travels when the residual is sharded.
 #pragma once
 
-#include "shared/params.h"
+#include "shared/features.h"
 
 namespace car {
 
@@ -9,8 +9,12 @@ namespace car {
 struct RecordSections {
   int norm, quant, scales;
 
-  CAR_SHARED_CODE RecordSections(const Params& p, int element_bytes)
-      : norm(p.out_norm.data ? p.columns * element_bytes : 0),
+  // `features` are the kernel's, so that one without a wide norm does not ask.
+  CAR_SHARED_CODE RecordSections(const Params& p, int element_bytes, unsigned features)
+      : norm(p.out_norm.data
+                 ? p.columns *
+                       (features & kWideNorm && p.full_options.wide_norm ? 4 : element_bytes)
+                 : 0),
         quant(p.out_quant.data ? p.columns / (p.options.quant == Quant::kNvFp4 ? 2 : 1) : 0),
         scales(p.out_scales.data ? p.scale_blocks * (p.options.quant == Quant::kDynamicFp8 ? 4 : 1)
                                  : 0) {}

@@ -97,7 +97,7 @@ class ShardedBy : public Linked<C> {
   // poison are sure to dequantise to NaN.
   CAR_DEVICE void end() {
     if (ptx::any_thread(link_.failed())) {
-      const RecordSections sections(p_, sizeof(typename C::T));
+      const RecordSections sections(p_, sizeof(typename C::T), C::kFeatures);
       CAR_NO_UNROLL
       for (int slot = team_.index(); slot < p_.rows; slot += team_.count()) {
         CAR_NO_UNROLL
@@ -122,7 +122,7 @@ class ShardedBy : public Linked<C> {
   CAR_DEVICE void publish(int slot) {
     // Other warps' results hold NaN if one has failed, and peers must not take those for a sum.
     if (ptx::any_thread(link_.failed())) return;
-    const RecordSections sections(p_, sizeof(typename C::T));
+    const RecordSections sections(p_, sizeof(typename C::T), C::kFeatures);
     CAR_NO_UNROLL
     for (int i = ptx::thread(); i < sections.words(); i += ptx::threads()) {
       const RecordWord word = RecordWord::of(p_, sections, row(slot), i);
@@ -134,7 +134,7 @@ class ShardedBy : public Linked<C> {
 
   CAR_DEVICE void collect(int slot) {
     constexpr int kBatch = 2;
-    const RecordSections sections(p_, sizeof(typename C::T));
+    const RecordSections sections(p_, sizeof(typename C::T), C::kFeatures);
     CAR_NO_UNROLL
     for (int first = 0; first < sections.words(); first += kBatch * ptx::threads()) {
       auto index = [&](int i) -> int { return first + i * ptx::threads() + ptx::thread(); };

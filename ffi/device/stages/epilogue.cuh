@@ -60,7 +60,7 @@ class Epilogue {
         Floats s = stash_.get(part);
         CAR_UNROLL
         for (int k = 0; k < C::K; ++k) {
-          s[k] = unpack<T>(normalized(s[k], factor, true, weight.values(k, p_.float_pre_weight)));
+          s[k] = rounded<T>(normalized(s[k], factor, true, weight.values(k, p_.float_pre_weight)));
         }
         keep(part, with_residual(part, s), squares);
       });
@@ -107,12 +107,7 @@ class Epilogue {
   CAR_DEVICE Values<T> store_residual(const Part<C>& part, int k, const Values<T>& z) const {
     const Part<C> kept = part.in_row(residual_row_);
     if (Operand<C>::wider(p_.float_residual)) {
-      CAR_UNROLL
-      for (int i = 0; i < C::N; i += 4) {
-        Word four = pack<float>({{z[i], z[i + 1], z[i + 2], z[i + 3]}});
-        char* to = kept.template at<32>(p_.out_residual, k) + i * 4;
-        store_masked<C>(to, four, (part.left(k) - i) * 4);
-      }
+      kept.store_floats(p_.out_residual, k, z);
       return z;
     }
     const Word word = pack<T>(z);
@@ -161,7 +156,8 @@ class Epilogue {
     return ptx::inverse_root(ptx::multiply_add(total, p_.inverse_columns, p_.options.eps));
   }
 
-  CAR_DEVICE Word normalized(Values<T> v, float factor, bool weighted, const Values<T>& g) const {
+  CAR_DEVICE Values<T> normalized(Values<T> v, float factor, bool weighted,
+                                  const Values<T>& g) const {
     v = scaled(v, factor);
     if (weighted) {
       if (p_.options.round_before_weight) v = rounded<T>(v);
@@ -169,7 +165,18 @@ class Epilogue {
       for (int i = 0; i < C::N; ++i)
         v[i] = ptx::multiply(v[i], ptx::add(p_.options.weight_offset, g[i]));
     }
-    return pack<T>(v);
+    return v;
+  }
+
+  // Rounds `y` to the norm's dtype, stores it and returns it.
+  CAR_DEVICE Values<T> store_norm(const Part<C>& part, int k, const Values<T>& y) const {
+    if (kHas<C, kWideNorm> && sizeof(T) == 2 && p_.full_options.wide_norm) {
+      part.store_floats(p_.out_norm, k, y);
+      return y;
+    }
+    const Word word = pack<T>(y);
+    part.store(p_.out_norm, k, word);
+    return unpack<T>(word);
   }
 
   CAR_DEVICE void finish(float factor, float gain) {
@@ -180,9 +187,8 @@ class Epilogue {
       Floats y = stash_.get(part);
       CAR_UNROLL
       for (int k = 0; k < C::K; ++k) {
-        Word word = normalized(y[k], factor, p_.weight.data, weight_.values(k, p_.float_weight));
-        part.store(p_.out_norm, k, word);
-        y[k] = unpack<T>(word);
+        const Values<T> g = weight_.values(k, p_.float_weight);
+        y[k] = store_norm(part, k, normalized(y[k], factor, p_.weight.data, g));
       }
       if (spans_warps) {
         stash_.put(part, y);

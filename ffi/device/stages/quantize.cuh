@@ -1,4 +1,4 @@
-// Quantises the rounded norm, and puts codes and scales where their layouts say.
+// Quantises the norm as it is stored, and puts codes and scales where their layouts say.
 #pragma once
 
 #include "device/stages/codes.cuh"
