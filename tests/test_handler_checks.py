@@ -69,6 +69,7 @@ CALLS = {
         {"elements": 24584, "columns": 24584},
     ),
     "wide_norm": ({"x": ROWS}, {"norm": ((4, 6, 64), F32)}, {"version": 2, "wide_norm": 1}),
+    "eps": ({"x": ROWS, "eps": ((), F32)}, {"norm": ROWS}, {"version": 2}),
 }
 BUFFERS = [
     pytest.param(name, side, role, id=f"{name}-{('operand', 'result')[side]}-{role}")
@@ -107,6 +108,7 @@ def assert_refused(ranks, message, *description):
         ("expert_gather", "sum", 8),
         ("wide", "norm", 1),
         ("wide_norm", "norm", 1),
+        ("eps", "norm", float(np.array(4 / 17**0.5, BF16))),
     ],
 )
 def test_the_unchanged_calls_run(ranks, name, result, value):
@@ -179,6 +181,9 @@ def test_every_buffer_is_checked(ranks, name, side, role, change):
         ("wide_norm", {"wide_norm": 2}, "wide_norm is 2"),
         ("wide_norm", {"wide_norm": 0}, "norm has the wrong dtype"),
         ("sum", {"version": 2, "wide_norm": 1}, "wide_norm goes with a norm"),
+        ("eps", {"version": 1}, "operand eps needs version 2 .* states version 1"),
+        ("eps", {"results": "sum"}, "a plain sum takes no operand"),
+        ("eps", {"stacked": "x eps"}, "eps has 1 elements, but the call needs 4"),
     ],
     ids=lambda value: ",".join(f"{k}={v}" for k, v in value.items()) if type(value) is dict else "",
 )
@@ -400,3 +405,25 @@ def test_a_quantiser_reads_the_wide_norm(ranks, route, quant, codes, scales, blo
     assert_same_bits(got, run_norm(ranks, route, operands, results, wide_norm=1, **options))
     narrow = run_norm(ranks, route, operands, results, **options)
     assert got["quant"].tobytes() != narrow["quant"].tobytes(), "these inputs show no difference"
+
+
+@pytest.mark.parametrize(("dtype", "columns"), [(BF16, 1024), (F16, 203), (F32, 256)])
+@pytest.mark.parametrize("route", [LOCAL, *routes.ROUTES], ids=str)
+def test_the_operand_eps_replaces_the_attribute(ranks, route, dtype, columns):
+    x, results = x_for(route, 7, columns, dtype), {"norm": ((7, columns), dtype)}
+    got = run_norm(ranks, route, {"x": x, "eps": np.array(0.75, F32)}, results, eps=100.0)
+    want = exact_norm(whole_residual(route, got, 7), 0.75)
+    if dtype == F32:
+        assert_float32_close(got["norm"], want)
+    else:
+        assert_rounded_from(got["norm"], want, dtype)
+    assert_same_bits(got, run_norm(ranks, route, {"x": x}, results, eps=0.75))
+
+
+def test_each_rank_has_its_own_eps_in_both_norms(ranks):
+    x, eps = x_for(routes.ONE_SHOT, 3, 256, F32), np.array([0, 0.5, 2, 8], F32)
+    operands = {"x": x, "pre_weight": np.ones(256, F32), "eps": eps}
+    got = run_norm(ranks, routes.ONE_SHOT, operands, {"norm": ((3, 256), F32)}, stacked="x eps")
+    each = eps[:, None, None]
+    assert_float32_close(got["residual"], exact_norm(x[0] + x[1] + x[2] + x[3], each))
+    assert_float32_close(got["norm"], exact_norm(got["residual"], each))

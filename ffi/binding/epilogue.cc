@@ -25,6 +25,7 @@ Epilogue::Epilogue(AttributeReader& read, Roles& roles, int64_t columns) : colum
   pre_weight_ = roles.operand("pre_weight");
   residual_ = roles.operand("residual");
   weight_ = roles.operand("weight");
+  eps_ = roles.operand("eps", /*since=*/2);
   scale_ = roles.operand("scale");
   out_sum_ = roles.result("sum");
   out_norm_ = roles.result("norm");
@@ -41,7 +42,7 @@ void Epilogue::check(bool sharded) const {
     require(out_residual_ || !(residual_ || sharded), "the result residual is missing");
     require(scratch_ || columns_ <= kSharedRowColumns, "rows this wide need scratch");
   } else {
-    for (const Role& role : {bias_, pre_weight_, residual_, weight_, scale_, out_norm_,
+    for (const Role& role : {bias_, pre_weight_, residual_, weight_, eps_, scale_, out_norm_,
                              out_residual_, out_quant_, out_scales_}) {
       require(!role, "a plain sum takes no operand or result of the norm");
     }
@@ -80,6 +81,7 @@ void Epilogue::bind(const Buffers& buffers, Call& call) const {
   p.bias = buffers.floats(bias_, call.dtype, columns_, p.float_bias);
   p.pre_weight = buffers.floats(pre_weight_, call.dtype, columns_, p.float_pre_weight);
   p.weight = buffers.floats(weight_, call.dtype, columns_, p.float_weight);
+  p.eps = buffers.tensor(eps_, Element::kFloat32, 1);
   p.residual = buffers.floats(residual_, call.dtype, kept, p.float_residual);
   p.out_residual =
       buffers.tensor(out_residual_, p.float_residual ? Element::kFloat32 : dtype, kept);

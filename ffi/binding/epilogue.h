@@ -21,7 +21,7 @@ class Epilogue {
   int64_t columns_;
   CommonOptions options_;
   FullOptions full_options_;
-  Role bias_, pre_weight_, residual_, weight_, scale_;
+  Role bias_, pre_weight_, residual_, weight_, eps_, scale_;
   Role out_sum_, out_norm_, out_residual_, out_quant_, out_scales_, scratch_;
 };
 

@@ -18,6 +18,7 @@ enum Features : unsigned {
   kDynamicScales = 1 << 6,  // DynamicFP8
   kMulticast = 1 << 7,
   kWideNorm = 1 << 8,
+  kEpsOperand = 1 << 9,
   kFull = ~0u,
 };
 
@@ -36,6 +37,7 @@ inline unsigned features_needed(const Params& p, Dtype dtype) {
   if (quant == Quant::kDynamicFp8) needed |= kDynamicScales;
   if (p.peers.multicast) needed |= kMulticast;
   if (p.full_options.wide_norm) needed |= kWideNorm;
+  if (p.eps.data) needed |= kEpsOperand;
   return needed;
 }
 

@@ -96,6 +96,7 @@ struct Params {
   Experts experts;
   // Only full-featured kernels read the rest.
   Tensor bias, pre_weight, scratch;
+  Tensor eps;  // replaces `options.eps`, if present
   FullOptions full_options;
 };
 static_assert(offsetof(Params, peers) == 128, "the fields that every call reads must fit");

@@ -152,8 +152,13 @@ class Epilogue {
 
   template <class Meanwhile>
   CAR_DEVICE float inverse_rms(const Squares& squares, Meanwhile meanwhile) {
+    // This load travels during the reduction.
+    const bool given = kHas<C, kEpsOperand> && p_.eps.data;
+    uint32_t loaded = 0;
+    if constexpr (kHas<C, kEpsOperand>) loaded = ptx::load_part_if(given, own(p_.eps), 0);
     const float total = team_.reduce(squares, meanwhile);
-    return ptx::inverse_root(ptx::multiply_add(total, p_.inverse_columns, p_.options.eps));
+    const float eps = given ? bits_as<float>(loaded) : p_.options.eps;
+    return ptx::inverse_root(ptx::multiply_add(total, p_.inverse_columns, eps));
   }
 
   CAR_DEVICE Values<T> normalized(Values<T> v, float factor, bool weighted,
