@@ -23,6 +23,7 @@ HOPPER, BLACKWELL = 90, 100
 # module. Every GPU loads all of its machine code, which also stands for the time to build it.
 MODULE_BYTES_FIXED, MODULE_BYTES_EACH = 1_700_000, 1_700_000
 CODE_BYTES = 9_500_000
+AMPERE_CODE_BYTES = 15_000_000  # It converts FP8 in software.
 SYMBOL = re.compile(
     rf"fused_kernelINS_\d+(\w+?)ENS_6ConfigI({'|'.join(DTYPES)})"
     r"Li(\d+)ELj(\d+)ELNS_4RowsE(\d)ELi(\d+)E"
@@ -165,7 +166,9 @@ def test_each_architectures_machine_code_is_within_its_budget(cuobjdump, usages,
     for cubin in tmp_path.glob("*.cubin"):
         sizes[int(re.search(r"sm_(\d+)", cubin.name)[1])] += executable_bytes(cubin.read_bytes())
     assert sizes.keys() == {usage.architecture for usage in usages}
-    assert all(0 < size <= CODE_BYTES for size in sizes.values()), sizes
+    for architecture, size in sizes.items():
+        budget = CODE_BYTES if architecture >= HOPPER else AMPERE_CODE_BYTES
+        assert 0 < size <= budget, f"sm_{architecture}"
 
 
 @each([Kernel("Local"), *LINKED])
