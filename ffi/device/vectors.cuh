@@ -1,37 +1,10 @@
 // Moving 16-byte vectors between memory, their packed form and float32.
 #pragma once
 
+#include "device/config.cuh"
 #include "device/ptx.cuh"
-#include "kernel_table.h"
 
 namespace car {
-
-template <class T>
-constexpr int kValuesPerWord = kWordBytes / sizeof(T);
-
-template <class T>
-using Values = Array<float, kValuesPerWord<T>>;
-
-// What is fixed when a kernel is compiled. Everything else is a uniform run-time branch.
-template <class Element, int kVectors, unsigned kFeatures, Rows kRows, int kFixedWorld = 0>
-struct Config {
-  using T = Element;
-  static constexpr int N = kValuesPerWord<T>;
-  static constexpr int K = kVectors;
-  static constexpr bool kHasBlockScales = kFeatures & kBlockScales;
-  static constexpr bool kHasExpertSum = kFeatures & kExpertSum;
-  static constexpr bool kHasExpertGather = kFeatures & kExpertGather;
-  static constexpr bool kHasRare = kFeatures & kRare;
-  static constexpr bool kOneRow = kRows == Rows::kOne;
-  static constexpr bool kGeneral = kRows == Rows::kGeneral;
-  // A long message passes through the cache once, and must not push out the rows that are in
-  // flight. An exchange takes four vectors a thread only for a long one.
-  static constexpr bool kStreams = kRows == Rows::kMany || (K == 4 && kFixedWorld != 0);
-  static constexpr int kWorld = kFixedWorld;  // 0 is any
-
-  using Words = Array<Word, K>;
-  using Floats = Array<Values<T>, K>;
-};
 
 template <class T>
 CAR_DEVICE Values<T> unpack(Word w) {
@@ -204,13 +177,22 @@ struct Part {
   CAR_DEVICE void store(const Tensor& t, int k, Word w) const {
     store_masked<C>(at(t, k), w, bytes(t, k));
   }
+
+  // Into a tensor that holds float32, whatever T is.
+  CAR_DEVICE void store_floats(const Tensor& t, int k, const Values<typename C::T>& v) const {
+    CAR_UNROLL
+    for (int i = 0; i < C::N; i += 4) {
+      const Word four = pack<float>({{v[i], v[i + 1], v[i + 2], v[i + 3]}});
+      store_masked<C>(at<32>(t, k) + i * 4, four, bytes<4>(t, k) - i * 4);
+    }
+  }
 };
 
 // A Part of an operand that holds T or float32. It stays packed, so that loading does not wait.
 template <class C>
 class Operand {
   using T = typename C::T;
-  static constexpr bool kMayBeWider = C::kHasRare && sizeof(T) == 2;
+  static constexpr bool kMayBeWider = kHas<C, kFloatOperands> && sizeof(T) == 2;
 
  public:
   CAR_DEVICE static bool wider(bool is_float) { return kMayBeWider && is_float; }
