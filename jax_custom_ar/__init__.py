@@ -7,7 +7,7 @@ from jax_custom_ar._api._fan_out import fan_out
 from jax_custom_ar._api._rms_norm import rms_norm
 from jax_custom_ar._api._row_parallel import row_parallel
 from jax_custom_ar._api._straight_through import straight_through
-from jax_custom_ar._base._errors import CollectiveError, FallbackWarning
+from jax_custom_ar._base._errors import CollectiveError, FallbackWarning, NothingFusedWarning
 from jax_custom_ar._call._quant import FP8, MXFP8, NVFP4, DynamicFP8, NormOutput
 from jax_custom_ar._call._rows import join_rows, split_rows
 from jax_custom_ar._call._source import ExpertGather, ExpertSum
@@ -34,6 +34,7 @@ __all__ = [
     "ExpertSum",
     "FallbackWarning",
     "NormOutput",
+    "NothingFusedWarning",
     "Plan",
     "Topology",
     "Tuning",

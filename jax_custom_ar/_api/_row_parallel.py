@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jax_custom_ar._base._axes import Axes, AxisName, as_axes, entry_axes
-from jax_custom_ar._call._arguments import FLOATS, Arrays
+from jax_custom_ar._call._arguments import FLOATS, Arrays, expect_shape, given
 from jax_custom_ar._call._call import Call, norm_output
 from jax_custom_ar._call._collective import Collective
 from jax_custom_ar._call._epilogue import Options
@@ -19,7 +19,7 @@ from jax_custom_ar._call._quant import NormOutput
 from jax_custom_ar._planner._groups import Groups
 from jax_custom_ar._rules import _sharding
 from jax_custom_ar._rules._primitives import bind
-from jax_custom_ar._rules._sharding import Rows, partition
+from jax_custom_ar._rules._sharding import Layout, partition
 
 _Mesh = Mesh | AbstractMesh
 
@@ -28,9 +28,11 @@ def _size(mesh: _Mesh, axes: Axes) -> int:
     return math.prod(mesh.shape[axis] for axis in axes)
 
 
-def _default_rows(a: jax.Array, mesh: _Mesh, axes: Axes) -> Rows:
+def _default_rows(a: jax.Array, leading: int, mesh: _Mesh, axes: Axes) -> Layout:
     """Explicit axes stay where they are. Each automatic one takes the first dimension it fits."""
-    rows = [tuple(x for x in entry if x not in axes) for entry in _sharding.typed_layout(a)[:-1]]
+    rows = [
+        tuple(x for x in entry if x not in axes) for entry in _sharding.typed_layout(a)[:leading]
+    ]
     for axis in mesh.auto_axes:
         fits = (d for d, used in enumerate(rows) if a.shape[d] % _size(mesh, (*used, axis)) == 0)
         if axis not in axes and (dim := next(fits, None)) is not None:
@@ -38,21 +40,21 @@ def _default_rows(a: jax.Array, mesh: _Mesh, axes: Axes) -> Rows:
     return tuple(rows)
 
 
-def _given_rows(row_spec: PartitionSpec, a: jax.Array, mesh: _Mesh, axes: Axes) -> Rows:
+def _given_rows(row_spec: PartitionSpec, shape: tuple[int, ...], mesh: _Mesh, axes: Axes) -> Layout:
     if not isinstance(row_spec, PartitionSpec):
         raise TypeError(f"row_spec is {row_spec!r}; pass a PartitionSpec or None")
-    rows = tuple(map(entry_axes, row_spec)) + ((),) * (a.ndim - 1 - len(row_spec))
+    rows = tuple(map(entry_axes, row_spec)) + ((),) * (len(shape) - len(row_spec))
     others = tuple(axis for axis in mesh.axis_names if axis not in axes)
-    known = len(rows) < a.ndim and all(axis in others for entry in rows for axis in entry)
-    if not known or any(n % _size(mesh, entry) for n, entry in zip(a.shape, rows, strict=False)):
+    known = len(rows) <= len(shape) and all(axis in others for entry in rows for axis in entry)
+    if not known or any(n % _size(mesh, entry) for n, entry in zip(shape, rows, strict=False)):
         raise ValueError(
-            f"row_spec is {row_spec}; it must split the leading dimensions {a.shape[:-1]} of a "
+            f"row_spec is {row_spec}; it must split the leading dimensions {shape} of a "
             f"evenly, over some of the axes {others}"
         )
     return rows
 
 
-def _residual_rows(shape: tuple[int, ...], rows: Rows, mesh: _Mesh, axes: Axes) -> Rows:
+def _residual_rows(shape: tuple[int, ...], rows: Layout, mesh: _Mesh, axes: Axes) -> Layout:
     """The layout in which each rank holds exactly the rows that `split_rows` would give it."""
     own = [n // _size(mesh, entry) for n, entry in zip(shape, rows, strict=False)]
     dim = next((d for d, n in enumerate(own) if n > 1), 0)
@@ -64,9 +66,11 @@ def _residual_rows(shape: tuple[int, ...], rows: Rows, mesh: _Mesh, axes: Axes) 
     return (*rows[:dim], rows[dim] + axes, *rows[dim + 1 :])
 
 
-@functools.partial(jax.jit, static_argnums=(0, 2, 3, 4))
-def _row_parallel(call: Call, arrays: Arrays, mesh: _Mesh, rows: Rows, precision: Any) -> Arrays:
-    shape = (*arrays["a"].shape[:-1], arrays["w"].shape[1])
+@functools.partial(jax.jit, static_argnums=(0, 2, 3, 4, 5))
+def _row_parallel(
+    call: Call, arrays: Arrays, mesh: _Mesh, rows: Layout, precision: Any, dtype: Any
+) -> Arrays:
+    shape = (*arrays["a"].shape[: len(rows)], arrays["w"].shape[-1])
     kept = _residual_rows(shape, rows, mesh, call.axes) if call.ranks.shard_residual else rows
     layouts = {
         "a": partition((*rows, call.axes)),
@@ -76,7 +80,14 @@ def _row_parallel(call: Call, arrays: Arrays, mesh: _Mesh, rows: Rows, precision
 
     def one_device(call: Call, own: Arrays) -> Arrays:
         operands = dict(own)
-        operands["x"] = jnp.matmul(operands.pop("a"), operands.pop("w"), precision=precision)
+        a, w = (operands.pop(name).astype(dtype) for name in "aw")
+        scale = operands.pop("w_scale", None)
+        # The scale goes on before rounding, because the codes' products may overflow float16.
+        wide = None if scale is None else jnp.float32
+        x = jnp.tensordot(a, w, w.ndim - 1, precision=precision, preferred_element_type=wide)
+        if scale is not None:
+            x *= scale.astype(jnp.float32).reshape(*[1] * len(rows), -1)
+        operands["x"] = x.astype(dtype)
         if not call.ranks.shard_residual:
             return bind(call, operands)
         if "residual" in operands:
@@ -85,6 +96,7 @@ def _row_parallel(call: Call, arrays: Arrays, mesh: _Mesh, rows: Rows, precision
         block = [n // _size(mesh, entry) for n, entry in zip(shape, kept, strict=False)]
         return results | {"residual": results["residual"].reshape(*block, shape[-1])}
 
+    arrays = arrays | {"a": _sharding.connecting(arrays["a"], call.axes, call.ranks.strategy)}
     # With every axis manual a rank knows its id, which the kernel needs.
     return _sharding.map_rows(one_device, call, arrays, mesh, rows, layouts, mesh.axis_names)
 
@@ -100,6 +112,21 @@ def _find_mesh(mesh: _Mesh | None, arrays: Arrays) -> _Mesh:
     return mesh
 
 
+def _product(a: jax.Array, w: jax.Array, dtype: DTypeLike | None) -> jax.ShapeDtypeStruct:
+    leading = a.ndim - w.ndim + 1
+    if w.ndim < 2 or leading < 0 or a.shape[leading:] != w.shape[:-1]:
+        raise ValueError(
+            f"a has shape {a.shape} and w has {w.shape}; "
+            "pass [..., k] and [k, h], or [..., heads, d] and [heads, d, h]"
+        )
+    if dtype is None:
+        values = [x.dtype for x in (a, w) if x.dtype.itemsize > 1]
+        dtype = functools.reduce(jnp.promote_types, values) if values else jnp.bfloat16
+    if jnp.dtype(dtype) not in FLOATS:
+        raise TypeError(f"a @ w has dtype {jnp.dtype(dtype)}; use bfloat16, float16 or float32")
+    return jax.ShapeDtypeStruct((*a.shape[:leading], w.shape[-1]), dtype)
+
+
 def row_parallel(
     a: ArrayLike,
     w: ArrayLike,
@@ -108,6 +135,8 @@ def row_parallel(
     mesh: Mesh | AbstractMesh | None = None,
     row_spec: PartitionSpec | None = None,
     precision: lax.PrecisionLike = None,
+    w_scale: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
     shard_residual: bool = False,
     strategy: str = "auto",
     **options: Unpack[Options],
@@ -115,35 +144,43 @@ def row_parallel(
     """`all_reduce_rms_norm` of `a @ w`, on whole arrays over automatic or explicit mesh axes.
 
     Args:
-      a: `[..., k]`, with `k` split over `axis_name`.
-      w: `[k, h]`, with `k` split over `axis_name`.
+      a: `[..., k]`, or `[..., heads, d]`, with `k` or `heads` split over `axis_name`.
+      w: `[k, h]`, or `[heads, d, h]`, split likewise. It may hold FP8 or int8 codes.
       axis_name: the tensor-parallel mesh axis, or a tuple of axes.
       mesh: the default is that of `jax.set_mesh`, or else the one that the arguments are on.
       row_spec: how the other axes split the leading dimensions of `a`. By default explicit axes
         are read from its type, and each automatic one splits the first dimension that it divides.
       precision: of the matrix product.
+      w_scale: a scalar or `[h]`, which dequantises `w`.
+      dtype: `a` and `w` are cast to it. By default that is the wider of their dtypes, other than
+        codes, and a narrower residual, bias or weight is widened to it.
       shard_residual: the residual keeps its shape, and its rows are also split over `axis_name`.
       strategy: how the ranks exchange their data; see docs/strategies.md.
       **options: the other keywords of `all_reduce_rms_norm`.
     """
     a, w = jnp.asarray(a), jnp.asarray(w)
-    if a.ndim == 0 or w.ndim != 2 or a.shape[-1] != w.shape[0]:
-        raise ValueError(f"a has shape {a.shape} and w has {w.shape}; pass [..., k] and [k, h]")
-    product = jax.ShapeDtypeStruct((*a.shape[:-1], w.shape[1]), jnp.result_type(a, w))
-    if product.dtype not in FLOATS:
-        raise TypeError(f"a @ w has dtype {product.dtype}; use bfloat16, float16 or float32")
+    product = _product(a, w, dtype)
     call, operands = Call.read(a, None, options)
-    call.result_types(operands | {"x": product})
     del operands["x"]
-    arrays = {"a": a, "w": w} | operands
+    if product.dtype == jnp.float32:
+        operands = {
+            k: v.astype(jnp.float32) if v.dtype in FLOATS else v for k, v in operands.items()
+        }
+    call.result_types(operands | {"x": product})
+    arrays = {"a": a, "w": w} | operands | given("", w_scale=w_scale)
+    if (scale := arrays.get("w_scale")) is not None:
+        rule = f"w has {w.shape[-1]} columns; pass a scalar, or one scale per column"
+        by_column = scale.shape[-1:] == w.shape[-1:] == (scale.size,)
+        expect_shape("w_scale", scale, scale.size == 1 or by_column, rule)
 
     mesh = _find_mesh(mesh, arrays)
     world = Groups.of_mesh(mesh, axis_name).world
     axes = as_axes(axis_name)
     if len(w) % world:
         raise ValueError(f"w has {len(w)} rows, but {world} ranks share them; pass a multiple")
-    rows = (
-        _default_rows(a, mesh, axes) if row_spec is None else _given_rows(row_spec, a, mesh, axes)
-    )
+    if row_spec is None:
+        rows = _default_rows(a, product.ndim - 1, mesh, axes)
+    else:
+        rows = _given_rows(row_spec, product.shape[:-1], mesh, axes)
     call = call.replace(collective=Collective.read(axes, world, strategy, shard_residual))
-    return norm_output(_row_parallel(call, arrays, mesh, rows, precision))
+    return norm_output(_row_parallel(call, arrays, mesh, rows, precision, product.dtype))

@@ -1,27 +1,31 @@
 """Everything that the library takes from JAX's private modules."""
 
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import jax
+from jax._src import config as _config
 from jax._src import core as _core
+from jax._src import custom_partitioning_sharding_rule as _rules
 from jax._src import dispatch as _dispatch
 from jax._src import distributed as _distributed
-from jax._src.config import _check_vma as check_vma
-from jax._src.interpreters.batching import fancy_primitive_batchers
-from jax._src.sharding_impls import SPMDAxisContext, UnspecifiedValue
-
-__all__ = [
-    "NamedAxisEffect",
-    "SPMDAxisContext",
-    "check_vma",
-    "compile_when_eager",
-    "fancy_primitive_batchers",
-    "is_unspecified",
-    "key_value_store",
-    "scan_counts",
-]
+from jax._src import pjit as _pjit
+from jax._src import sharding_impls as _shardings
+from jax._src import xla_bridge as _xla_bridge
+from jax._src.interpreters import batching as _batching
+from jax._src.interpreters import mlir as _mlir
+from jax._src.lib import xla_client as _xla_client
 
 NamedAxisEffect = _core.NamedAxisEffect
+SPMDAxisContext = _shardings.SPMDAxisContext
+check_vma = _config._check_vma
 compile_when_eager = _dispatch.simple_impl
+fancy_primitive_batchers = _batching.fancy_primitive_batchers
+is_eager = _core.trace_state_clean
+lowering_needs_devices = _dispatch.prim_requires_devices_during_lowering.add
+tuple_sharding = _xla_client.HloSharding.tuple_sharding
 
 
 def key_value_store() -> Any:
@@ -31,7 +35,7 @@ def key_value_store() -> Any:
 
 def is_unspecified(sharding: Any) -> bool:
     """Whether an entry of a `jit` equation's shardings leaves the choice to JAX."""
-    return isinstance(sharding, UnspecifiedValue)
+    return isinstance(sharding, _shardings.UnspecifiedValue)
 
 
 def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
@@ -40,3 +44,80 @@ def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
         return params["num_consts"], params["num_carry"]
     constants, carries, _ = params["ft_in"].unpack()
     return len(constants), len(carries)
+
+
+def jit_like(jitted: Any, wrap: Callable[[Any], Any]) -> Any:
+    """`jit(wrap(function))` with the options of `jitted`, or None if that is no result of `jit`."""
+    if not isinstance(jitted, jax.stages.Wrapped) or not hasattr(type(jitted), "_cache_size"):
+        return None
+    return _pjit._cpp_pjit(wrap(jitted._fun), jitted._jit_info)  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def writing_no_cache() -> Iterator[None]:
+    with _config.persistent_cache_min_compile_time_secs(math.inf):
+        yield
+
+
+# What follows is how `jax.experimental.custom_partitioning` talks to XLA. That puts a pointer into
+# the program, and cannot be used inside a `shard_map`.
+
+
+def register_partitioner(target: str, partition: Callable[..., Any]) -> None:
+    def register(**plugin: Any) -> None:
+        _xla_client.register_custom_call_partitioner(
+            target, lambda sharding, *_: sharding, partition, lambda *_: None, False, **plugin
+        )
+
+    register()
+    _xla_bridge.register_plugin_callbacks(register)
+
+
+def has_sharding_rules() -> bool:
+    """Whether the partitioner is Shardy, as it is by default."""
+    return bool(jax.config.values.get("jax_use_shardy_partitioner", True))
+
+
+def sharding_rule(text: str, operands: Sequence[Any], results: Sequence[Any]) -> Any:
+    rule = _rules.str_to_sdy_sharding_rule(text)
+    return _rules.sdy_sharding_rule_to_mlir(rule, list(operands), list(results))
+
+
+def ir_type(ctx: Any, aval: Any) -> Any:
+    return _mlir.aval_to_ir_type(ctx.module_context, aval)
+
+
+def hlo_sharding(sharding: jax.NamedSharding, rank: int) -> Any:
+    return sharding._to_xla_hlo_sharding(rank)
+
+
+def partition_spec(sharding: Any, mesh: Any) -> jax.P | None:
+    """An `HloSharding` in terms of the axes of `mesh`, or None if it splits one or permutes it."""
+    with contextlib.suppress(Exception):  # JAX raises half a dozen types, and asserts.
+        (spec,) = _shardings.parse_flatten_op_sharding(sharding, mesh)
+        rank = len(sharding.tile_assignment_dimensions()) - sharding.replicate_on_last_tile_dim()
+        if hlo_sharding(jax.NamedSharding(mesh, spec), rank) == sharding:
+            return spec
+    return None
+
+
+def lower_for_each_device(
+    function: Callable[..., Any], blocks: Sequence[Any], mesh: Any, like: Any
+) -> bytes:
+    """The module of `function` with every axis of `mesh` manual, for the platforms of `like`."""
+    manual = mesh.abstract_mesh.update_axis_types(
+        dict.fromkeys(mesh.axis_names, jax.sharding.AxisType.Manual)
+    )
+    with (
+        jax.sharding.use_abstract_mesh(manual),
+        check_vma(False),
+        _core.extend_axis_env_nd(mesh.shape.items()),
+    ):
+        module = _mlir.build_mlir_module_helper(
+            jax.make_jaxpr(function)(*blocks),
+            name="on_each_device",
+            platforms=like.platforms,
+            backend=like.backend,
+            axis_context=SPMDAxisContext(mesh, frozenset(mesh.axis_names)),
+        )
+    return _mlir.module_to_bytecode(module)

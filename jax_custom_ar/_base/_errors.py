@@ -7,3 +7,7 @@ class CollectiveError(RuntimeError):
 
 class FallbackWarning(RuntimeWarning):
     """A GPU group cannot run the strategy that was asked for, and runs another."""
+
+
+class NothingFusedWarning(UserWarning):
+    """`fuse` found no sum that it could join to an RMSNorm."""

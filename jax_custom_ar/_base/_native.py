@@ -11,7 +11,7 @@ from jax_custom_ar._base import _config
 
 TARGET = "jax_custom_ar"
 # Stored programs hold the custom call's attributes. Change what one means only with a new version.
-ATTRIBUTE_VERSION = 1
+ATTRIBUTE_VERSION = 2
 OLDEST_JAXLIB = (0, 10, 2)
 
 module: Any = None

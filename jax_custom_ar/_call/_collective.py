@@ -22,6 +22,8 @@ class Collective:
       stacked: set, in place of `axes`, once `vmap` has made the ranks a leading dimension of these
         operands and of all results.
       shard_residual: whether each rank keeps only its own rows of the residual.
+      stands_in: whether `fuse` put it in the place of a `psum`, whose results under `vmap` are one
+        value and not a copy for each rank.
     """
 
     axes: Axes
@@ -30,6 +32,7 @@ class Collective:
     default_strategy: str = "auto"
     shard_residual: bool = False
     stacked: tuple[str, ...] | None = None
+    stands_in: bool = False
 
     @classmethod
     def read(cls, axes: Axes, world: int, strategy: Any, shard_residual: Any = False) -> Self:

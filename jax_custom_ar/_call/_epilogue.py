@@ -9,12 +9,13 @@ from typing import Any, TypedDict, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jax_custom_ar._call._arguments import (
     FLOAT32,
     Arrays,
     Shape,
+    Since,
     Types,
     expect_dtype,
     expect_shape,
@@ -25,7 +26,8 @@ from jax_custom_ar._call._arguments import (
 from jax_custom_ar._call._quant import FP8, NVFP4, Format, Quant
 
 BEFORE_RESIDUAL = ("bias", "pre_weight", "residual")  # the operands that change that result
-OPERANDS = (*BEFORE_RESIDUAL, "weight", "scale")
+OPERANDS = (*BEFORE_RESIDUAL, "weight", "scale", "eps")
+OPERANDS_SINCE = {"eps": 2}  # the custom call's first version with each, if that is not 1
 # The operands that do not reach a result, and so cannot make it vary over a mesh axis.
 UNUSED_BY = {"residual": ("weight", "scale"), "norm": ("scale",)}
 
@@ -41,6 +43,7 @@ class Epilogue:
     round_before_weight: bool = False
     quant: Format | None = None
     keep_norm: bool = False
+    wide_norm: bool = False
 
     def results(self, changes_x: bool) -> tuple[str, ...]:
         wanted = {
@@ -55,7 +58,7 @@ class Epilogue:
         """Shapes and dtypes for a sum of `shape`, of which a rank keeps `kept` as the residual."""
         dtype = operands["x"].dtype
         types = {
-            "norm": (shape, dtype),
+            "norm": (shape, jnp.float32 if self.wide_norm else dtype),
             "residual": (kept, operands.get("residual", operands["x"]).dtype),
         }
         if self.quant:
@@ -77,9 +80,10 @@ class Epilogue:
                 rule = f"with shard_residual=True it is this rank's {share}; see split_rows"
             expect_shape("residual", residual, residual.shape == (share or shape), rule)
             expect_dtype("residual", residual, dtype, jnp.float32)
-        if (scale := operands.get("scale")) is not None:
-            expect_shape("quant.scale", scale, scale.ndim == 0, "must be a scalar")
-            expect_dtype("quant.scale", scale, jnp.float32)
+        for name, label in (("scale", "quant.scale"), ("eps", "eps")):
+            if (scalar := operands.get(name)) is not None:
+                expect_shape(label, scalar, scalar.ndim == 0, "must be a scalar")
+                expect_dtype(label, scalar, jnp.float32)
         fmt = self.quant
         if fmt and fmt.block and fmt.kind != "dynamic_fp8" and columns % fmt.block:
             raise ValueError(
@@ -95,6 +99,7 @@ class Epilogue:
             "quant": self.quant.kind if self.quant else "none",
             "quant_block": self.quant.block_columns(columns) if self.quant else 0,
             "swizzled": self.quant is not None and self.quant.swizzled,
+            "wide_norm": Since(2, self.wide_norm, False),
         }
 
 
@@ -105,11 +110,12 @@ class Options(TypedDict, total=False):
     weight: ArrayLike | None
     bias: ArrayLike | None
     pre_weight: ArrayLike | None
-    eps: float
+    eps: ArrayLike
     weight_offset: float
     round_before_weight: bool
     quant: Quant | None
     keep_norm: bool
+    norm_dtype: DTypeLike | None
 
 
 def read(
@@ -118,11 +124,12 @@ def read(
     weight: ArrayLike | None = None,
     bias: ArrayLike | None = None,
     pre_weight: ArrayLike | None = None,
-    eps: float = 1e-6,
+    eps: ArrayLike = 1e-6,
     weight_offset: float = 0.0,
     round_before_weight: bool = False,
     quant: Quant | None = None,
     keep_norm: bool = False,
+    norm_dtype: DTypeLike | None = None,
     **unknown: Any,
 ) -> tuple[Epilogue, Arrays]:
     """The record and the operands for a caller's keywords.
@@ -132,11 +139,12 @@ def read(
       weight: the norm's `[h]` weight.
       bias: `[h]`, added to the sum first.
       pre_weight: the `[h]` weight of a second norm, applied before the residual is added.
-      eps: added to the mean square.
+      eps: added to the mean square; a number, or a float32 scalar array.
       weight_offset: added to both weights; Gemma uses 1.
       round_before_weight: round the normalised values before the weight, as Hugging Face's Llama.
       quant: an `FP8`, `DynamicFP8`, `MXFP8` or `NVFP4` spec for the norm.
       keep_norm: return the unquantised norm as well.
+      norm_dtype: float32 leaves the norm unrounded. None gives it the dtype of `x`.
     """
     for name in unknown:
         raise TypeError(
@@ -150,12 +158,17 @@ def read(
     operands = given(
         "", residual=residual, weight=weight, bias=bias, pre_weight=pre_weight, scale=scale
     )
+    if isinstance(eps, jax.Array):
+        operands["eps"], eps = _scale(eps), 0
+    if norm_dtype is not None and jnp.dtype(norm_dtype) != jnp.float32:
+        raise TypeError(f"norm_dtype is {jnp.dtype(norm_dtype)}; pass float32, or None for x's own")
     epilogue = Epilogue(
         eps=number("eps", eps, 0, "finite and not negative"),
         weight_offset=number("weight_offset", weight_offset, float(FLOAT32.min), "finite"),
         round_before_weight=flag("round_before_weight", round_before_weight),
         quant=None if quant is None else quant.format,
         keep_norm=flag("keep_norm", keep_norm),
+        wide_norm=norm_dtype is not None,
     )
     if epilogue.weight_offset and weight is None and pre_weight is None:
         raise ValueError(f"weight_offset is {weight_offset}, but there is no weight to add it to")

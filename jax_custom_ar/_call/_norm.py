@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from jax_custom_ar._call._arguments import Arrays
+from jax_custom_ar._call._arguments import Arrays, pick
 from jax_custom_ar._call._epilogue import Epilogue
 from jax_custom_ar._call._quantize import quantize
 from jax_custom_ar._call._rounding import rounded, settled, tree_sum
@@ -20,17 +20,21 @@ def _as_row(vector: jax.Array, rows: jax.Array) -> jax.Array:
     return jnp.expand_dims(vector.astype(_F32), range(rows.ndim - 1))
 
 
-def _norm(options: Epilogue, v: jax.Array, weight: jax.Array | None, dtype: DTypeLike) -> jax.Array:
+def _norm(
+    options: Epilogue, v: jax.Array, operands: Arrays, name: str, dtype: DTypeLike
+) -> jax.Array:
+    """The unrounded norm, with the operand `name` as its weight."""
+    weight, eps = operands.get(name), operands.get("eps", _F32(options.eps))
     v = v.astype(_F32)
     mean = settled(tree_sum(settled(v * v)) * _F32(1 / v.shape[-1]))
     # XLA's CPU rsqrt is an approximation that differs between vector and scalar code.
-    root = lax.optimization_barrier(jnp.sqrt(mean + _F32(options.eps)))
+    root = lax.optimization_barrier(jnp.sqrt(mean + eps))
     y = v * lax.optimization_barrier(1 / root)
     if weight is not None:
         if options.round_before_weight:
             y = rounded(y, dtype).astype(_F32)
         y = y * (_F32(options.weight_offset) + _as_row(weight, y))
-    return rounded(y, dtype)
+    return y
 
 
 def with_bias(total: jax.Array, operands: Arrays) -> jax.Array:
@@ -43,10 +47,10 @@ def finish(options: Epilogue, total: jax.Array, operands: Arrays) -> Arrays:
     """Every result that the epilogue can give for the rounded sum `total`."""
     z, dtype = with_bias(total, operands), total.dtype
     if "pre_weight" in operands:
-        z = _norm(options, z, operands["pre_weight"], dtype)
+        z = rounded(_norm(options, z, operands, "pre_weight", dtype), dtype)
     if (residual := operands.get("residual")) is not None:
         z = rounded(settled(z.astype(_F32)) + residual.astype(_F32), residual.dtype)
-    y = _norm(options, z, operands.get("weight"), dtype)
+    y = rounded(_norm(options, z, operands, "weight", dtype), _F32 if options.wide_norm else dtype)
     codes = quantize(options.quant, y, operands.get("scale")) if options.quant else {}
     return {"norm": y, "residual": z} | codes
 
@@ -57,20 +61,26 @@ def add(*terms: Tangent) -> Tangent:
 
 
 def tangent(
-    options: Epilogue, v: jax.Array, dv: Tangent, weight: jax.Array | None, dweight: Tangent
+    options: Epilogue, v: jax.Array, dv: Tangent, operands: Arrays, moved: Arrays, name: str
 ) -> Tangent:
-    """The tangent of the norm of `v`. Rounding counts as the identity, as it does in `astype`."""
+    """The tangent of `_norm`, where `moved` holds those of the operands that have one.
+
+    Rounding counts as the identity, as it does in `astype`.
+    """
 
     # The checkpoint makes the backward pass keep `v` itself, and no float32 copies of it.
     @functools.partial(jax.checkpoint, prevent_cse=False)
-    def at(v: jax.Array, dv: Tangent, weight: jax.Array | None, dweight: Tangent) -> Tangent:
+    def at(v: jax.Array, dv: Tangent, operands: Arrays, moved: Arrays) -> Tangent:
         v = v.astype(_F32)
-        inverse = lax.rsqrt(jnp.mean(v * v, -1, keepdims=True) + options.eps)
+        inverse = lax.rsqrt(jnp.mean(v * v, -1, keepdims=True) + operands.get("eps", options.eps))
         unit = v * inverse
         if dv is not None:
             dv = inverse * (dv - unit * jnp.mean(unit * dv, -1, keepdims=True))
-            if weight is not None:
-                dv *= options.weight_offset + _as_row(weight, v)
-        return add(dv, None if dweight is None else unit * _as_row(dweight, v))
+        if "eps" in moved:
+            dv = add(dv, unit * inverse**2 * (moved["eps"] / -2))
+        if dv is not None and name in operands:
+            dv *= options.weight_offset + _as_row(operands[name], v)
+        return add(dv, unit * _as_row(moved[name], v) if name in moved else None)
 
-    return None if dv is None and dweight is None else at(v, dv, weight, dweight)
+    operands, moved = pick(operands, name, "eps"), pick(moved, name, "eps")
+    return None if dv is None and not moved else at(v, dv, operands, moved)

@@ -1,105 +1,135 @@
-"""The calls that stand in for a chain."""
+"""What each rank runs in the place of a chain."""
 
+import dataclasses
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from jax_custom_ar._api._all_reduce import all_reduce
-from jax_custom_ar._api._all_reduce_rms_norm import all_reduce_rms_norm
-from jax_custom_ar._api._fan_out import fan_out
-from jax_custom_ar._api._rms_norm import rms_norm
-from jax_custom_ar._call._quant import FP8, NormOutput
-from jax_custom_ar._fuse._chains import Chain
-from jax_custom_ar._fuse._fp8 import LIMIT
-from jax_custom_ar._fuse._graph import dtype, shape
-from jax_custom_ar._fuse._program import Step
-from jax_custom_ar._fuse._sums import stacked_dimension
+from jax_custom_ar._base._axes import Axes, resolve_axes
+from jax_custom_ar._call._arguments import Arrays, Shape
+from jax_custom_ar._call._call import Call
+from jax_custom_ar._call._collective import Collective
+from jax_custom_ar._call._quant import FP8, DynamicFP8
+from jax_custom_ar._fuse.ir._graph import dtype, shape
+from jax_custom_ar._fuse.match._chains import Chain
+from jax_custom_ar._fuse.match._fp8 import LIMIT
+from jax_custom_ar._fuse.match._sums import Term
+from jax_custom_ar._rules._dispatch import dispatch
 from jax_custom_ar._rules._transposes import retype
 
-
-def _on_ranks(psum: Step, call: Callable[[jax.Array, Any], Any], x: jax.Array) -> Any:
-    """`call(x, axis_name)` over the ranks of `psum`."""
-    dimension = stacked_dimension(psum)
-    if dimension is None:
-        return call(x, psum.params["axes"])
-    axis = object()
-    copies = jax.vmap(lambda own: call(own, axis), dimension, axis_name=axis)(x)
-    return jax.tree.map(lambda copy: copy[0], copies)
+SCALARS = ("scale", "eps")
+VECTORS = ("bias", "pre_weight", "weight")
+_F32 = jnp.float32
 
 
-def sum_alone(psum: Step, strategy: str, x: Any) -> list[jax.Array]:
-    total = _on_ranks(psum, functools.partial(all_reduce, strategy=strategy), jnp.asarray(x))
-    return [retype(total, psum.outputs[0].aval)]
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """A chain, and how it is called. `keep_norm` says whether anything uses the norm itself."""
+
+    chain: Chain
+    strategy: str
+    keep_norm: bool = True
 
 
-def fan_out_as(pvary: Step, psum: Step, strategy: str, x: jax.Array) -> list[jax.Array]:
-    return [retype(fan_out(x, psum.params["axes"], strategy=strategy), pvary.outputs[0].aval)]
+def by_term(chain: Chain, values: Sequence[Any]) -> tuple[list[list[Any]], dict[str, Any]]:
+    """Something for each of `chain.values`, as a list for each term and the operands by name."""
+    rest: Iterator[Any] = iter(values)
+    terms = [[next(rest) for _ in term.values] for term in chain.terms]
+    return terms, dict(zip(chain.operands, rest, strict=True))
 
 
-def _options(chain: Chain, args: dict[str, jax.Array]) -> dict[str, Any]:
-    own, z = dtype(chain.psum.inputs[0]), chain.residuals[-1]
-    options: dict[str, Any] = {"eps": chain.eps}
-    for name, array in args.items():
+def prepared(chain: Chain, values: Sequence[Any]) -> list[jax.Array]:
+    """`chain.values`, with the operands in the shapes and dtypes that the call takes."""
+    terms, operands = by_term(chain, [*map(jnp.asarray, values)])
+    z = chain.residuals[-1]
+    for name, array in operands.items():
+        if name in SCALARS:
+            operands[name] = array.astype(_F32).reshape(())
+            continue
         # A float32 addition makes a float32 stream, even from a narrow residual.
-        wide = array.dtype != own or (name == "residual" and dtype(z) != own)
-        array = array.astype(jnp.float32 if wide else own)
-        options[name] = jnp.broadcast_to(array, shape(z)) if name == "residual" else array.ravel()
-    if chain.weight:
-        options["weight_offset"] = chain.weight.offset
-        options["round_before_weight"] = chain.weight.rounded_before
-    return options
+        wide = array.dtype != chain.dtype or (name not in VECTORS and dtype(z) != chain.dtype)
+        array = array.astype(_F32 if wide else chain.dtype)
+        operands[name] = array.ravel() if name in VECTORS else jnp.broadcast_to(array, shape(z))
+    return [*(array for term in terms for array in term), *operands.values()]
 
 
-def _quantised(
-    call: Callable[..., NormOutput], keep_norm: bool, scale: jax.Array, *args: Any
-) -> NormOutput:
-    """The call with its quantiser, and with the derivative of the cast that it replaces."""
-
-    @jax.custom_jvp
-    def fused(scale: jax.Array, *args: Any) -> NormOutput:
-        return call(*args, quant=FP8(scale), keep_norm=keep_norm)
-
-    def cast_after(scale: jax.Array, *args: Any) -> NormOutput:
-        out = call(*args)
-        assert out.norm is not None
-        scaled = jnp.clip(out.norm.astype(jnp.float32) * (1 / scale), -LIMIT, LIMIT)
-        codes = scaled.astype(jnp.float8_e4m3fn)
-        return NormOutput(out.norm if keep_norm else None, out.residual, codes)
-
-    fused.defjvp(functools.partial(jax.jvp, cast_after))
-    return fused(scale, *args)
+def scaled(term: Term, part: jax.Array, factors: Sequence[jax.Array], rows: Shape) -> jax.Array:
+    """A rank's part of a term, times its factors, in the shape of the rank's `rows`."""
+    if not term.factors:
+        return part.reshape(rows)
+    part = part.reshape(-1, rows[-1]).astype(_F32)
+    for (name, _), factor in zip(term.factors, factors, strict=True):
+        factor = factor.astype(_F32).reshape(-1, math.prod(factor.shape[-1:]))
+        part = part * factor if name == "mul" else part / factor
+    return part.reshape(rows)
 
 
-def whole_chain(
-    chain: Chain, strategy: str, summed: bool, keep_norm: bool, x: Any, *operands: Any
-) -> list[jax.Array | None]:
-    """The values of `chain.results`. If `summed`, `x` is the sum and not a rank's part of it."""
-    args = {name: jnp.asarray(a) for name, a in zip(chain.operands, operands, strict=True)}
-    scale = args.pop("scale", jnp.ones(())).astype(jnp.float32).reshape(())
-    options, rows = _options(chain, args), shape(chain.residuals[-1])
-    arrays = {name: options.pop(name) for name in args}
+def one_part(chain: Chain, parts: Sequence[jax.Array]) -> jax.Array:
+    total = (
+        parts[0] if len(parts) == 1 else functools.reduce(jnp.add, (p.astype(_F32) for p in parts))
+    )
+    return total.astype(chain.dtype)
 
-    def call(x: jax.Array, arrays: dict[str, Any], **quant: Any) -> NormOutput:
-        every = options | arrays | quant
-        if summed:
-            return rms_norm(x.reshape(rows), **every)
-        return _on_ranks(
-            chain.psum,
-            lambda own, axes: all_reduce_rms_norm(
-                own.reshape(rows), axes, strategy=strategy, **every
-            ),
-            x,
+
+def results(job: Job, x: jax.Array, axes: Axes, operands: Arrays) -> list[jax.Array | None]:
+    """The values of the chain's results, from this rank's part `x`. With no axes it is the sum."""
+    chain = job.chain
+    collective = None
+    if axes:
+        named = Collective.read(*resolve_axes(axes), job.strategy)
+        collective = dataclasses.replace(
+            named if chain.has_norm else named.lossless(), stands_in=True
         )
-
+    if chain.options is None:
+        total = dispatch(*Call.read(x, collective, None))["sum"]
+        for other in operands.values():
+            total = total.astype(other.dtype) + other
+        return [total]
+    options = chain.options | operands
+    if fp8 := chain.fp8:
+        scale = options.pop("scale", 1.0)
+        given = FP8(1 / scale if fp8.inverse else scale)
+        options |= {"quant": given if fp8.largest is None else DynamicFP8()}
+        options |= {"keep_norm": job.keep_norm}
+    out = dispatch(*Call.read(x, collective, options))
+    values = [out.get("residual", x)] * len(chain.residuals) + [out.get("norm")] * len(chain.norms)
     if chain.fp8:
-        out = _quantised(call, keep_norm, 1 / scale if chain.fp8.inverse else scale, x, arrays)
+        values += [out["quant"], *([out["scales"][..., 0] * LIMIT] if "scales" in out else [])]
+    return values
+
+
+def written_part(chain: Chain, terms: Sequence[Sequence[jax.Array]]) -> jax.Array:
+    """What a rank adds to a chain whose sums are `psum`s."""
+    rows = shape(chain.residuals[-1])
+    pairs = zip(chain.terms, terms, strict=True)
+    return one_part(chain, [scaled(term, x, factors, rows) for term, (x, *factors) in pairs])
+
+
+def in_place_of_psum(job: Job, *values: Any) -> list[jax.Array | None]:
+    """The chain's results from `chain.values`. If it is `apart`, the first is the sum itself."""
+    chain = job.chain
+    terms, operands = by_term(chain, prepared(chain, values))
+    axes = () if chain.apart else chain.terms[0].axes
+
+    def on_rank(parts: list[jax.Array], axes: Axes) -> list[jax.Array | None]:
+        own = [[part, *term[1:]] for part, term in zip(parts, terms, strict=True)]
+        return results(job, written_part(chain, own), axes, operands)
+
+    parts = [term[0] for term in terms]
+    if axes and isinstance(axes[0], int):
+        axis = object()
+        found = jax.vmap(lambda own: on_rank(own, (axis,)), axes[0], None, axis_name=axis)(parts)
     else:
-        out = call(jnp.asarray(x), arrays)
-    values = [out.residual] * len(chain.residuals) + [out.norm] * len(chain.norms) + [out.quant]
-    return [
-        None if value is None else retype(value, var.aval)
-        for value, var in zip(values, chain.results, strict=False)
-    ]
+        found = on_rank(parts, axes)
+    pairs = zip(found, chain.results, strict=True)
+    return [None if value is None else retype(value, var.aval) for value, var in pairs]
+
+
+def on_first_rank(part: jax.Array, axes: Axes) -> jax.Array:
+    """A value that every rank along `axes` holds, as parts that sum to it."""
+    return jnp.where(lax.axis_index(axes) == 0, part, 0) if axes else part

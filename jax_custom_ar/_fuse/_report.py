@@ -1,49 +1,83 @@
-"""What `fuse` did with each `psum`."""
+"""What became of each all-reduce."""
 
 import dataclasses
+import re
+from collections.abc import Sequence
+from typing import Literal
 
-from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn
+from jax_custom_ar._fuse._compiled import Collective
+from jax_custom_ar._fuse._findings import SCOPE, Finding
 
-from jax_custom_ar._fuse._graph import dtype, shape
+_PSUM = re.compile(r"\bpsum\w*$")
+_BY_PLAN = "the plan gives this message to XLA's psum; explain says why"
+_UNKNOWN = "it sums the result of {}, which is no product or look-up that an RMSNorm follows"
 
 
 @dataclasses.dataclass(frozen=True)
 class Site:
-    """One `psum` in the traced program. In a loop it stands for every iteration.
+    """One all-reduce. In a loop it stands for every iteration.
 
     Attributes:
       source: its file, line and function.
       operand: the type of its result.
       steps: what the call does, such as ("psum", "residual", "norm"); empty if it was not fused.
       reason: why it was not fused, or else why any part of its chain was left as it was.
+      exchanged_by: "ours" for a call of this library, with a norm or without, and "xla" otherwise.
     """
 
     source: str
     operand: str
     steps: tuple[str, ...] = ()
     reason: str = ""
-
-    @classmethod
-    def of(cls, psum: JaxprEqn, steps: tuple[str, ...] = (), reason: str = "") -> "Site":
-        total = psum.outvars[0]
-        operand = f"{dtype(total)}[{','.join(map(str, shape(total)))}]"
-        return cls(source_info_util.summarize(psum.source_info), operand, steps, reason)
+    exchanged_by: Literal["ours", "xla"] = "xla"
 
     def __str__(self) -> str:
-        outcome = "; ".join(filter(None, (" -> ".join(self.steps), self.reason)))
+        alone = "all_reduce alone" if self.exchanged_by == "ours" and not self.steps else ""
+        outcome = "; ".join(filter(None, (" -> ".join(self.steps), alone, self.reason)))
         return f"{self.source}, {self.operand}: {outcome}"
 
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """The sums that became fused calls, and those that stay `lax.psum`."""
+    """The sums that became fused calls, and the others. `note` says what could not be checked."""
 
     fused: tuple[Site, ...]
     missed: tuple[Site, ...]
+    note: str = ""
+
+    @classmethod
+    def of(
+        cls, findings: Sequence[Finding], compiled: Sequence[Collective] = (), note: str = ""
+    ) -> "Report":
+        """Joins what tracing found to the sums that XLA has in the compiled program."""
+        sums = [collective for collective in compiled if collective.is_sum]
+        scopes = {s for c in sums for s in re.findall(rf"{SCOPE}\d+", c.name)}
+        ours = {finding.scope for finding in findings if finding.state == "ours"}
+        sites = []
+        for finding in findings:
+            if finding.state == "ours":
+                by_plan = finding.scope in scopes
+                reason = "; ".join(filter(None, (finding.reason, _BY_PLAN * by_plan)))
+                by: Literal["ours", "xla"] = "xla" if by_plan else "ours"
+                sites.append(Site(finding.source, finding.operand, finding.steps, reason, by))
+            elif finding.written:
+                sites.append(Site(finding.source, finding.operand, (), finding.reason))
+        reasons = {
+            f.source: f.reason for f in reversed(findings) if f.state == "left" and not f.written
+        }
+        written = {finding.source for finding in findings if finding.written}
+        for c in sums:
+            listed = c.source in written and _PSUM.search(c.name)
+            if not listed and ours.isdisjoint(re.findall(rf"{SCOPE}\d+", c.name)):
+                primitive = c.name.rpartition("/")[2]
+                sites.append(
+                    Site(c.source, c.type, (), reasons.get(c.source) or _UNKNOWN.format(primitive))
+                )
+        fused = tuple(site for site in sites if site.steps)
+        return cls(fused, tuple(site for site in sites if not site.steps), note)
 
     def __str__(self) -> str:
         lines = [f"{len(self.fused)} of {len(self.fused) + len(self.missed)} sums fused"]
         lines += [f"  fused  {site}" for site in self.fused]
         lines += [f"  missed {site}" for site in self.missed]
-        return "\n".join(lines)
+        return "\n".join(lines + [self.note] * bool(self.note))

@@ -3,22 +3,34 @@
 import dataclasses
 import functools
 import weakref
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import Var
 
-from jax_custom_ar._fuse._chains import Chain, find_chains
-from jax_custom_ar._fuse._graph import Graph, Miss
-from jax_custom_ar._fuse._program import SUMS, Program, Step, from_jaxpr, sums_in
-from jax_custom_ar._fuse._report import Site
-from jax_custom_ar._fuse._run import apply, run
-from jax_custom_ar._fuse._scans import Scan, find_tail, put_off
-from jax_custom_ar._fuse._splice import splice
+from jax_custom_ar._fuse import _placement, _scans, _shard_maps
+from jax_custom_ar._fuse._findings import Finding, Findings
+from jax_custom_ar._fuse._splice import Splice, with_our_backward_sums
+from jax_custom_ar._fuse.ir._graph import PLACEMENTS, Graph, shape
+from jax_custom_ar._fuse.ir._program import (
+    PSUMS,
+    Program,
+    Step,
+    equations,
+    from_jaxpr,
+    may_sum,
+    variables,
+)
+from jax_custom_ar._fuse.ir._respell import respelled
+from jax_custom_ar._fuse.ir._run import apply, run
+from jax_custom_ar._fuse.match import _split
+from jax_custom_ar._fuse.match._chains import Chain, find_chains
+from jax_custom_ar._fuse.match._lone import find_lone_sums
+from jax_custom_ar._fuse.match._sums import is_sum
 
-# The parameters that hold the jaxprs of each primitive that is entered, other than scan.
+# The parameters that hold the jaxprs of each primitive that is entered as it stands.
 _BODIES = {
-    "shard_map": ("jaxpr",),
     "jit": ("jaxpr",),
     "remat2": ("jaxpr",),
     "cond": ("branches",),
@@ -29,38 +41,25 @@ _EDGES = {"remat2": "its checkpoint", "jit": "its jit", "cond": "its cond", "whi
 
 @dataclasses.dataclass
 class Rewritten:
+    """A program, the findings of its chains at every depth, and those of its other sums."""
+
     program: Program
-    sites: list[Site]
+    chains: list[Findings] = dataclasses.field(default_factory=list)
+    left: list[Finding] = dataclasses.field(default_factory=list)
+
+    def include(self, inner: "Rewritten") -> None:
+        self.chains += inner.chains
+        self.left += inner.left
 
     @property
-    def changed(self) -> bool:
-        return any(site.steps for site in self.sites)
+    def findings(self) -> list[Finding]:
+        return [finding for chain in self.chains for finding in chain.each] + self.left
 
     @functools.cached_property
     def jaxpr(self) -> Any:
         """Traced once, so that JAX's caches know it when it is called again."""
         inputs = (var.aval for var in self.program.inputs)
         return jax.make_jaxpr(functools.partial(run, self.program))(*inputs)
-
-
-def _site(psum: JaxprEqn, chain: Chain | str, *notes: str) -> Site:
-    if isinstance(chain, str):
-        return Site.of(psum, reason=chain)
-    middle = {"bias": "bias", "pre_weight": "norm", "residual": "residual"}
-    steps = ["psum", *(step for name, step in middle.items() if name in chain.operands), "norm"]
-    return Site.of(psum, (*steps, *["fp8"] * bool(chain.fp8)), "; ".join((*chain.notes, *notes)))
-
-
-def _shard_map(step: Step, body: Program, *args: Any) -> Any:
-    params = step.params
-    return jax.shard_map(
-        lambda *blocks: tuple(run(body, *blocks)),
-        mesh=params["mesh"],
-        in_specs=tuple(params["in_specs"]),
-        out_specs=tuple(params["out_specs"]),
-        axis_names=params["newly_manual_axes"],
-        check_vma=params["check_vma"],
-    )(*args)
 
 
 def _remat(step: Step, body: Rewritten, *args: Any) -> Any:
@@ -70,7 +69,7 @@ def _remat(step: Step, body: Rewritten, *args: Any) -> Any:
     prevent_cse = step.params["prevent_cse"]
     if not isinstance(prevent_cse, bool):
         prevent_cse = (False,) * len(program.constants) + prevent_cse
-    jaxpr = Rewritten(opened, body.sites).jaxpr.jaxpr
+    jaxpr = Rewritten(opened).jaxpr.jaxpr
     return apply(step, (*program.constants.values(), *args), jaxpr=jaxpr, prevent_cse=prevent_cse)
 
 
@@ -82,79 +81,209 @@ def _with_bodies(step: Step, bodies: dict[str, list[Rewritten]], *args: Any) -> 
     return apply(step, args, **params)
 
 
+def _axes(chain: Chain) -> object:
+    """Those of the chain's sum, or None if only XLA will know. Raises if it has no call."""
+    if chain.written:
+        return chain.terms[0].ranks
+    return None if chain.undecided else _placement.by_types(chain).axes
+
+
+def _splits_columns(program: Program, like: Var) -> bool:
+    """Whether types or a constraint say that the hidden axis of values such as `like` is split."""
+    placed = (step for step in program.steps if step.name in PLACEMENTS)
+    specs = (
+        getattr(s.params.get("sharding"), "spec", ())
+        for s in placed
+        if shape(s.outputs[0]) == shape(like)
+    )
+    return bool(_split.typed(like)[-1]) or any(any(spec[len(shape(like)) - 1 :]) for spec in specs)
+
+
 class Rewriter:
-    def __init__(self, strategy: str) -> None:
-        self._strategy = strategy
+    """With `training`, programs keep their derivatives' rules, memory and recomputation."""
+
+    def __init__(self, strategy: str, training: bool, salt: str = "") -> None:
+        self._strategy, self._training, self._salt = strategy, training, salt
         self._seen: weakref.WeakKeyDictionary[Any, Rewritten] = weakref.WeakKeyDictionary()
 
     def rewrite(self, jaxpr: Any, edge: str | None = None) -> Rewritten:
         """`edge` names what `jaxpr` is the body of; None is the function that was fused."""
-        program, sites = self._enter_all(from_jaxpr(jaxpr, outermost=edge is None))
-        return self._fuse(program, sites, edge or "the function")
+        program = respelled(from_jaxpr(jaxpr, self._training, outermost=edge is None))
+        return self._fuse(self._enter_all(program), edge or "the function")
 
     def _inner(self, jaxpr: Any, name: str) -> Rewritten:
         if jaxpr not in self._seen:
-            self._seen[jaxpr] = self.rewrite(jaxpr, _EDGES.get(name, f"its {name}"))
+            self._seen[jaxpr] = self.rewrite(jaxpr, _EDGES[name])
         return self._seen[jaxpr]
 
-    def _enter_all(self, program: Program) -> tuple[Program, list[Site]]:
-        steps: list[Step] = []
-        sites: list[Site] = []
+    def _enter_all(self, program: Program) -> Rewritten:
+        """Rewrites every body but those of `shard_map`s, whose edges a chain may yet cross."""
+        found = Rewritten(program)
         for step in program.steps:
-            inside = [] if step.name in SUMS else sums_in(step.eqn)
-            new, found = self._enter(step, inside) if inside else ([step], [])
-            steps += new if any(site.steps for site in found) else [step]
-            sites += found
-        return program.replace(steps=tuple(steps)), sites
+            if (
+                step.call
+                or step.name in (*PSUMS, "dot_general", "shard_map")
+                or not may_sum(step.eqn)
+            ):
+                continue
+            if step.name == "scan":
+                self._scan(step, found)
+            elif step.name in _BODIES:
+                self._enter(step, found)
+            else:
+                reason = f"it is inside {step.name}, whose rules a rewrite would not keep"
+                inside = (e for e in equations(step.eqn) if e.primitive.name in PSUMS)
+                found.left += [Finding.of(Step(e, (), (*e.outvars,)), reason) for e in inside]
+        return found
 
-    def _enter(self, step: Step, sums: list[JaxprEqn]) -> tuple[list[Step], list[Site]]:
-        if step.name == "scan":
-            return self._scan(step)
-        if step.name not in _BODIES:
-            reason = f"it is inside {step.name}, whose rules a rewrite would not keep"
-            return [step], [_site(psum, reason) for psum in sums]
+    def _enter(self, step: Step, outer: Rewritten) -> None:
         bodies = {}
         for name in _BODIES[step.name]:
             jaxprs = step.params[name] if name == "branches" else [step.params[name]]
             bodies[name] = [self._inner(jaxpr, step.name) for jaxpr in jaxprs]
         call = functools.partial(_with_bodies, step, bodies)
-        if step.name == "shard_map":
-            call = functools.partial(_shard_map, step, bodies["jaxpr"][0].program)
-        elif step.name == "remat2":
+        if step.name == "remat2":
             call = functools.partial(_remat, step, bodies["jaxpr"][0])
-        sites = [site for group in bodies.values() for body in group for site in body.sites]
-        return [step.replace(call=call)], sites
+        every = [body for group in bodies.values() for body in group]
+        for body in every:
+            outer.include(body)
+        if any(body.chains for body in every):
+            outer.program = _swapped(outer.program, {step: [step.replace(call=call)]})
 
-    def _scan(self, step: Step) -> tuple[list[Step], list[Site]]:
-        edge = "its scan"
-        body, sites = self._enter_all(from_jaxpr(step.params["jaxpr"]))
-        scan, remarks = Scan.of(step, body), {}
-        outcomes = find_chains(Graph(body), edge)
-        for psum in [psum for psum, outcome in outcomes.items() if isinstance(outcome, str)]:
-            try:
-                if (tail := find_tail(scan, psum)) is None:
-                    continue
-                moved, head = put_off(scan, tail, self._strategy)
-                outcome = find_chains(Graph(moved.body), edge).get(head)
-                if not isinstance(outcome, Chain):
-                    raise Miss(f"in the scan's next iteration, {outcome or 'nothing reads it'}")
-                scan, remarks[head.outputs[0]] = moved, "joined across the scan's carry"
-            except Miss as miss:
-                remarks[psum.outputs[0]] = str(miss)
-        rewritten = self._fuse(scan.body, sites, edge, remarks)
-        return scan.steps(rewritten.program), rewritten.sites
+    def _scan(self, step: Step, outer: Rewritten) -> None:
+        inner = self._enter_all(respelled(from_jaxpr(step.params["jaxpr"], self._training)))
+        scan, graph = _scans.Scan.of(step, inner.program), Graph(outer.program)
+        swaps: dict[Step, list[Step]] = {}
+        after: list[Step] = []
+        moved: dict[Var, _scans.Carry] = {}
+        # The backward pass would have to save a carried norm beside the layer's input.
+        recomputed = any(s.checkpoints or s.name == "name" for s in scan.steps) and self._training
+        for head in (
+            _scans.heads(scan, self._training) if step.params["length"] and not recomputed else ()
+        ):
+            end = _scans.ending(scan, head, graph)
+            trial, carries = _scans.rotated(scan, head, end)
+            made = {*variables(carry.output for carry in carries.values())}
+            if any(not made.isdisjoint(chain.results) for chain in self._chains(trial.body, "")[1]):
+                scan, moved = trial, carries
+                for var, own in end.results.items() if end else ():
+                    maker = graph.maker(var)
+                    assert maker is not None
+                    swaps[maker] = []
+                    after.append(step.made_up("copy", lambda x: x, [carries[own].last], var))
+                early = graph.needed_after(step, end.slices.values()) if end else []
+                swaps |= {s: [] for s in early}
+                scan = scan.replace(
+                    before=(*(s.replace(checkpoints=step.checkpoints) for s in early), *scan.before)
+                )
+                break
+        used = _swapped(outer.program, swaps | {step: [step, *after]}).used()
+        scan, twins = self._with_twins(scan.without_unused(used) if moved else scan, moved)
+        inner.program = scan.body
+        carried = [(c.input, c.output) for c in scan.carries if isinstance(c.output, Var)]
+        inner = self._fuse(
+            inner, "its scan", twins, carried, [carry.input for carry in moved.values()]
+        )
+        outer.include(inner)
+        if inner.chains:
+            scan = scan.replace(steps=inner.program.steps).without_unused(used)
+            outer.program = _swapped(outer.program, swaps | {step: [*scan.outside(), *after]})
+
+    def _with_twins(
+        self, scan: _scans.Scan, moved: Collection[Var]
+    ) -> tuple[_scans.Scan, dict[Var, Var]]:
+        body = scan.body
+        graph, chains = self._chains(body, "")[:2]
+        chains = [chain for chain in chains if not chain.written]
+        made = {var for chain in chains for var in chain.residuals + chain.norms}
+        carried = [
+            carry.input
+            for carry in scan.carries
+            if graph.origin(carry.output) in variables(made) and _splits_columns(body, carry.input)
+        ]
+        operands = variables(value for chain in chains for value in chain.operands.values())
+        return scan.with_twins(carried, [var for var in operands if len(shape(var)) == 1])
+
+    def _chains(
+        self, program: Program, edge: str
+    ) -> tuple[Graph, list[Chain], Callable[[Step], str]]:
+        """Opens just those edges of `shard_map`s that a chain then crosses."""
+        every, keys = _shard_maps.opened(program, self._training, lambda _: True)
+        graph = Graph(every)
+        chains, why_not = find_chains(graph, self._training, _axes, edge)
+        crossed = {var for c in chains for var in (*c.results, *(s.outputs[0] for s in c.sums))}
+        if keys.keys() <= crossed:
+            return graph, chains, why_not
+        wanted = {key for var, key in keys.items() if var in crossed}
+        graph = Graph(_shard_maps.opened(program, self._training, wanted.__contains__)[0])
+        return graph, *find_chains(graph, self._training, _axes, edge)
 
     def _fuse(
-        self, program: Program, sites: list[Site], edge: str, remarks: dict[Var, str] | None = None
+        self,
+        found: Rewritten,
+        edge: str,
+        twins: dict[Var, Var] | None = None,
+        carries: Collection[tuple[Var, Var]] = (),
+        carried_norms: Collection[Var] = (),
     ) -> Rewritten:
-        graph = Graph(program)
-        outcomes = find_chains(graph, edge)
-        chains = [chain for chain in outcomes.values() if isinstance(chain, Chain)]
-        program, apart = splice(graph, chains, self._strategy)
-        for psum, outcome in outcomes.items():
-            notes = [remarks[psum.outputs[0]]] if remarks and psum.outputs[0] in remarks else []
-            if psum in apart:
-                notes.append("all_reduce and then rms_norm, because the sum has another user")
-            outcome = notes[0] if notes and isinstance(outcome, str) else outcome
-            sites = [*sites, _site(psum.eqn, outcome, *notes)]
-        return Rewritten(program, sites)
+        graph, chains, why_not = self._chains(found.program, edge)
+        fused = {step for chain in chains if not chain.apart for step in chain.sums}
+        lone, why_left = find_lone_sums(graph, fused, self._training, _axes, carries)
+        apart = {chain.terms[0].step: chain for chain in chains if chain.apart}
+        made_late = {made for carried, made in carries if carried in carried_norms}
+
+        def notes(chain: Chain, step: Step) -> list[str]:
+            if not chain.has_norm:
+                return [why_not(step)]
+            across = not made_late.isdisjoint(chain.results)
+            return [
+                *chain.notes,
+                *[_APART] * chain.apart,
+                *["joined across the scan's carry"] * across,
+            ]
+
+        findings = {
+            chain: Findings(chain, f"{self._salt}{index}", functools.partial(notes, chain))
+            for index, chain in enumerate([*chains, *lone])
+        }
+        for chain, own in findings.items():
+            if not (chain.written or chain.undecided):
+                own.hear(_placement.by_types(chain))
+        found.chains += [
+            own for c, own in findings.items() if c.has_norm or c.sums[-1] not in apart
+        ]
+        taken = {step for chain in findings for step in chain.sums}
+        for step in (s for s in graph.program.steps if s not in taken and is_sum(s)):
+            reasons = dict.fromkeys(filter(None, (why_not(step), why_left.get(step))))
+            found.left.append(Finding.of(step, "; ".join(reasons)))
+
+        program = Splice(
+            graph, findings, self._strategy, self._training, dict(twins or {})
+        ).program()
+        if self._training:
+            written = [chain for chain in chains if chain.written]
+            norms = {y: chain.terms[0].axes for chain in written for y in chain.norms}
+            norms |= {y: norms[made] for y, made in carries if y in carried_norms and made in norms}
+            program = with_our_backward_sums(program, norms, self._strategy)
+        swaps = {s: [self._shard_map(s, found)] for s in program.steps if s.name == "shard_map"}
+        found.program = _swapped(program, swaps)
+        return found
+
+    def _shard_map(self, step: Step, outer: Rewritten) -> Step:
+        if step.body is None and not may_sum(step.eqn):
+            return step
+        body = self._fuse(
+            self._enter_all(_shard_maps.body_of(step, self._training)), "its shard_map"
+        )
+        outer.include(body)
+        if step.body is None and not body.chains:
+            return step
+        return step.replace(call=functools.partial(_shard_maps.call, step, body.program))
+
+
+_APART = "all_reduce and then rms_norm, because the sum has another user"
+
+
+def _swapped(program: Program, swaps: dict[Step, list[Step]]) -> Program:
+    steps = (new for step in program.steps for new in swaps.get(step, [step]))
+    return program.replace(steps=tuple(steps)).pruned()

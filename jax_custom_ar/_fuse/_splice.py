@@ -1,71 +1,133 @@
 """Puts calls in the place of chains, and keeps whatever else still has a user."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
+import jax
 from jax.extend.core import Var
 
-from jax_custom_ar._fuse import _calls
-from jax_custom_ar._fuse._chains import Chain
-from jax_custom_ar._fuse._graph import Graph
-from jax_custom_ar._fuse._program import Program, Step, variables
+from jax_custom_ar._api._fan_out import fan_out
+from jax_custom_ar._fuse import _calls, _placement, _whole_arrays
+from jax_custom_ar._fuse._either import Either, with_whole_columns
+from jax_custom_ar._fuse._findings import Findings
+from jax_custom_ar._fuse.ir._graph import Graph
+from jax_custom_ar._fuse.ir._program import Program, Step, Value
+from jax_custom_ar._fuse.match import _split
+from jax_custom_ar._fuse.match._chains import Chain
+from jax_custom_ar._rules._transposes import retype
 
 
-def _call_step(chain: Chain, strategy: str, summed: bool = False, keep_norm: bool = True) -> Step:
-    x = chain.psum.outputs[0] if summed else chain.psum.inputs[0]
-    return chain.psum.replace(
-        inputs=(x, *chain.operands.values()),
-        outputs=chain.results,
-        call=partial(_calls.whole_chain, chain, strategy, summed, keep_norm),
-    )
+def _scoped(scope: str, call: Callable[..., Any], *args: Any) -> Any:
+    with jax.named_scope(scope):
+        return call(*args)
 
 
-def _schedule(graph: Graph, calls: dict[Step, Step]) -> list[Step]:
-    """Each call goes just before its `psum`, and takes along what its operands still need."""
-    given = {var for call in calls.values() for var in call.outputs}
-    placed: dict[Step, Step] = {}
-    for step in graph.program.steps:
-        if call := calls.get(step):
-            for early in graph.needed_after(step, call.inputs):
-                if given.isdisjoint(early.outputs):
-                    placed.setdefault(early, early.replace(checkpoints=step.checkpoints))
-            placed[call] = call
-        if given.isdisjoint(step.outputs):
-            placed.setdefault(step, step)
-    return list(placed.values())
+@dataclasses.dataclass
+class Splice:
+    """One program's chains.
+
+    Attributes:
+      twins: of the program's inputs. Those of the chains' results are added.
+    """
+
+    graph: Graph
+    chains: Mapping[Chain, Findings]
+    strategy: str
+    training: bool
+    twins: dict[Var, Var]
+
+    def program(self) -> Program:
+        for chain in self.chains:
+            for var in (
+                chain.residuals + chain.norms if chain.has_norm and not chain.written else ()
+            ):
+                if chain.undecided or _split.typed(var)[-1]:
+                    self.twins[var] = Var(with_whole_columns(var.aval))
+        # A first pass, with every result, shows which of them anything reads.
+        used = self._with_calls(lambda _: True).used()
+        return self._with_calls(used.__contains__)
+
+    def _with_calls(self, wanted: Callable[[Var], bool]) -> Program:
+        """Each call goes where its residual was made, after what its operands still need."""
+        graph = self.graph
+        calls: dict[Step, list[Step]] = {}
+        for chain in sorted(self.chains, key=lambda chain: chain.has_norm):
+            calls.setdefault(chain.anchor(graph), []).append(self._call(chain, wanted))
+        given = {var for chain in self.chains for var in chain.results}
+        placed: dict[Step, Step] = {}
+        for step in graph.program.steps:
+            for call in calls.get(step, ()):
+                for early in graph.needed_after(step, call.inputs):
+                    if given.isdisjoint(early.outputs):
+                        placed.setdefault(early, early.replace(checkpoints=step.checkpoints))
+                placed[call] = call
+            if given.isdisjoint(step.outputs):
+                placed.setdefault(step, _whole_arrays.reading_twins(graph, step, self.twins))
+        return graph.program.replace(steps=tuple(placed.values())).pruned()
+
+    def _call(self, chain: Chain, wanted: Callable[[Var], bool]) -> Step:
+        findings = self.chains[chain]
+        outputs = {
+            var: (i, False)
+            for i, var in enumerate(chain.results)
+            if wanted(var) or var in chain.residuals
+        }
+        outputs |= {
+            self.twins[v]: (i, True)
+            for i, v in enumerate(chain.results)
+            if v in self.twins and wanted(self.twins[v])
+        }
+        places = tuple(outputs.values())
+        keep_norm = any(chain.results[index] in chain.norms for index, _ in places)
+        job = _calls.Job(chain, self.strategy, keep_norm)
+        inputs: Sequence[Value] = chain.values
+        call: Callable[..., Any]
+        if chain.written:
+            inputs = (chain.terms[0].step.outputs[0], *inputs[1:]) if chain.apart else inputs
+            call, results = partial(_calls.in_place_of_psum, job), chain.results
+        else:
+            terms = len(inputs) - len(chain.operands)
+            whole = (self.twins.get(v, v) if isinstance(v, Var) else v for v in inputs[terms:])
+            inputs, results = (*inputs[:terms], *whole), tuple(outputs)
+            if chain.undecided:
+                original = chain.original(self.graph)
+                original = original.replace(
+                    steps=tuple(s.replace(checkpoints=()) for s in original.steps)
+                )
+                either = Either(job, places, findings.label, findings.hear)
+                call = partial(_whole_arrays.on_automatic_axes, either, original, self.training)
+                inputs = (*inputs, *original.inputs)
+            else:
+                call = partial(
+                    _whole_arrays.on_explicit_axes, job, _placement.by_types(chain), places
+                )
+        like = chain.anchor(self.graph).from_line_of(chain.terms[-1].step)
+        return Step(
+            like.eqn, (*inputs,), results, like.checkpoints, partial(_scoped, findings.scope, call)
+        )
 
 
-def _with_our_backward_sums(program: Program, chains: Sequence[Chain], strategy: str) -> Program:
-    """A norm's gradient is summed where its type starts to vary. Does that once, with our sum."""
+def _fan_out_as(pvary: Step, axes: Any, strategy: str, x: jax.Array) -> list[jax.Array]:
+    return [retype(fan_out(x, axes, strategy=strategy), pvary.outputs[0].aval)]
+
+
+def with_our_backward_sums(program: Program, norms: Mapping[Var, Any], strategy: str) -> Program:
+    """A norm's gradient is summed where its type starts to vary. Does that once, with our sum.
+
+    `norms` gives the axes of the sum that each comes from.
+    """
     graph = Graph(program)
-    sums = {y: chain.psum for chain in chains for y in chain.norms}
     first: dict[tuple[Var, object], Var] = {}
     steps = []
     for step in program.steps:
         y = graph.origin(step.inputs[0]) if step.name == "pvary" else None
-        if isinstance(y, Var) and y in sums and {*sums[y].params["axes"]} <= {*step.params["axes"]}:
+        if isinstance(y, Var) and y in norms and {*norms[y]} <= {*step.params["axes"]}:
             shared = first.setdefault((y, step.outputs[0].aval), step.outputs[0])
             if shared is step.outputs[0]:
-                step = step.replace(call=partial(_calls.fan_out_as, step, sums[y], strategy))
+                step = step.replace(call=partial(_fan_out_as, step, norms[y], strategy))
             else:
                 step = step.replace(inputs=(shared,), call=lambda value: [value])
         steps.append(step)
     return program.replace(steps=tuple(steps))
-
-
-def splice(graph: Graph, chains: Sequence[Chain], strategy: str) -> tuple[Program, set[Step]]:
-    """The program with its chains fused, and the sums that other users kept apart from theirs."""
-    calls = {chain.psum: _call_step(chain, strategy) for chain in chains}
-    program = graph.program.replace(steps=tuple(_schedule(graph, calls))).pruned()
-    used = {*variables(program.outputs), *(v for s in program.steps for v in variables(s.inputs))}
-    apart = set(calls).intersection(program.steps)
-
-    final: dict[Step, list[Step]] = {psum: [] for psum in apart}
-    for chain in chains:
-        psum, keep_norm = chain.psum, not used.isdisjoint(chain.norms)
-        alone = [psum.replace(call=partial(_calls.sum_alone, psum, strategy))] * (psum in apart)
-        final[calls[psum]] = [*alone, _call_step(chain, strategy, psum in apart, keep_norm)]
-    program = program.replace(
-        steps=tuple(s for old in program.steps for s in final.get(old, [old]))
-    )
-    return _with_our_backward_sums(program, chains, strategy), apart

@@ -2,11 +2,12 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 import jax
 from jax.sharding import AbstractMesh, Mesh
 
+from jax_custom_ar._base import _compat
 from jax_custom_ar._base._axes import Axes
 from jax_custom_ar._call._arguments import Types
 from jax_custom_ar._call._call import Call
@@ -17,6 +18,7 @@ from jax_custom_ar._planner._topology import Topology
 
 # JAX's caches are keyed on it, so a program is lowered again under another declaration.
 _declared = jax.make_user_context(None)
+_connecting = jax.make_user_context(True)
 
 
 @contextlib.contextmanager
@@ -32,6 +34,17 @@ def declare_topology(topology: Topology) -> Iterator[None]:
         yield
 
 
+def settings() -> tuple[Topology | None, bool]:
+    """The declared topology, and whether lowering may connect."""
+    return _declared.value, _connecting.value
+
+
+@contextlib.contextmanager
+def settings_as(found: tuple[Topology | None, bool]) -> Iterator[None]:
+    with _declared(found[0]), _connecting(found[1]):
+        yield
+
+
 def declared(world: int) -> Topology | None:
     topology = _declared.value
     return topology if topology is not None and topology.world == world else None
@@ -43,7 +56,8 @@ class Target:
 
     Attributes:
       gpu: whether that is NVIDIA GPUs.
-      mesh: that of the enclosing `shard_map`, if there is one, and `manual_axes` are its own.
+      mesh: the program's, if it has one.
+      manual_axes: those of the enclosing `shard_map`s.
       devices: how many the program runs on.
       at_hand: False if the program will run elsewhere, as an exported one may.
     """
@@ -54,6 +68,27 @@ class Target:
     devices: int = 1
     at_hand: bool = True
 
+    @property
+    def shared(self) -> bool:
+        """Whether the partitioner may still spread an array over several devices."""
+        return any(size > 1 for size in self._free.values()) if self.mesh else self.devices > 1
+
+    @property
+    def can_ask(self) -> bool:
+        """Whether the partitioner can say where it has put an array."""
+        return bool(self.mesh and self.at_hand and _compat.has_sharding_rules())
+
+    @property
+    def _free(self) -> dict[Hashable, int]:
+        sizes = self.mesh.shape if self.mesh else {}
+        return {axis: size for axis, size in sizes.items() if axis not in self.manual_axes}
+
+    def awaits_partitioner(self, call: Call) -> bool:
+        """Whether the call's kernel must wait to be told its rows, or its rank its id."""
+        if call.ranks.stacked is not None:
+            return False
+        return self.shared or bool(call.ranks.world > 1 and self._free)
+
     def groups(self, call: Call) -> Groups:
         if call.ranks.stacked is not None:
             return Groups.of_vmap(call.ranks.world)
@@ -62,10 +97,20 @@ class Target:
 
     def plan(self, call: Call, operands: Types) -> Plan:
         """The plan of a call on one rank's `operands`."""
-        request, place = call.request(operands), self._place(call)
-        if place.topology is None and needs_links(request, place):
-            place = self._connected(call, place)
-        return route(request, place)
+        return route(call.request(operands), self.place(call, operands))
+
+    def place(self, call: Call, operands: Types) -> Place:
+        gpus = filter(_driver.is_cuda, self._local_devices()) if self.gpu else ()
+        reasons = () if call.disabled else map(_setup.why_no_kernels, gpus)
+        place = Place(
+            gpu=self.gpu,
+            no_kernels=next(filter(None, reasons), ""),
+            unplaced=self.awaits_partitioner(call) and not self.can_ask,
+            topology=declared(call.ranks.world),
+        )
+        if place.topology is None and needs_links(call.request(operands), place):
+            return self._connected(call, place)
+        return place
 
     def _local_devices(self) -> list[jax.Device]:
         """This process's devices that the program is most likely to run on."""
@@ -74,19 +119,6 @@ class Target:
         if isinstance(self.mesh, Mesh):
             return list(self.mesh.local_devices)
         return [_connection.default_device()]
-
-    def _place(self, call: Call) -> Place:
-        sizes = dict(self.mesh.shape) if self.mesh and self.manual_axes else {}
-        automatic = tuple(axis for axis in sizes if axis not in self.manual_axes)
-        gpus = filter(_driver.is_cuda, self._local_devices()) if self.gpu else ()
-        reasons = () if call.disabled else map(_setup.why_no_kernels, gpus)
-        return Place(
-            gpu=self.gpu,
-            no_kernels=next(filter(None, reasons), ""),
-            automatic_axes=automatic,
-            partitioned=any(sizes[axis] > 1 for axis in automatic) if sizes else self.devices > 1,
-            topology=declared(call.ranks.world),
-        )
 
     def _connected(self, call: Call, place: Place) -> Place:
         """Connects each set of devices that is made of GPUs. Without any, assumes NVSwitch."""
@@ -99,7 +131,7 @@ class Target:
         connections = [
             _connection.implicit(devices, groups, multicast)
             for devices in device_sets
-            if all(map(_driver.is_cuda, devices))
+            if _connecting.value and all(map(_driver.is_cuda, devices))
         ]
         found = connections[0] if connections else _connection.latest(groups)
         if found is not None and (found.gpus or connections):

@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Literal
 
-from jax_custom_ar._base._axes import Axes
 from jax_custom_ar._planner import _exchanges
 from jax_custom_ar._planner._exchanges import ALL_GATHER, NONE, PSUM
 from jax_custom_ar._planner._strategies import Choice, Request, choose
@@ -63,16 +62,15 @@ class Place:
     Attributes:
       gpu: whether the devices are NVIDIA GPUs.
       no_kernels: why those GPUs cannot run our kernels, or nothing.
-      automatic_axes: those that an enclosing `shard_map` leaves to XLA's partitioner.
-      partitioned: whether the partitioner may spread the call's arrays over several devices.
+      unplaced: whether the arrays are left to XLA's partitioner, which cannot be asked where it
+        puts them. That is so in an exported program.
       mixed_axes: whether the call sums over a `vmap` axis together with others.
       topology: the group's links. `route` needs them only if `needs_links` says so.
     """
 
     gpu: bool = True
     no_kernels: str = ""
-    automatic_axes: Axes = ()
-    partitioned: bool = False
+    unplaced: bool = False
     mixed_axes: bool = False
     topology: Topology | None = None
     workspace_bytes: int = DEFAULT_WORKSPACE_BYTES
@@ -128,14 +126,13 @@ def _without_links(request: Request, place: Place) -> Plan | None:
     if not place.gpu:
         reason = "the devices are not NVIDIA GPUs, so the call runs as plain JAX"
         return by_name("plain_jax", reason)
-    if request.world is None and place.partitioned:
+    if request.world is None and place.unplaced:
         return by_name("plain_jax", "XLA would gather the arrays to give them to a kernel")
     if request.symbolic:
         raise ValueError("x has a symbolic shape; the kernels are planned for concrete sizes")
     obstacle = place.no_kernels
-    if place.automatic_axes:
-        automatic = list(place.automatic_axes)
-        obstacle = f"the shard_map leaves the axes {automatic} automatic, so a rank has no known id"
+    if place.unplaced:
+        obstacle = "an exported program cannot ask XLA's partitioner; make every mesh axis manual"
     if obstacle:
         choice = choose(Topology(request.world or 1, "none", obstacle), request)
         warning = f"calls run as plain JAX and XLA's collectives: {obstacle}"
@@ -151,6 +148,10 @@ def _by_name(request: Request, place: Place, reason: str) -> Choice:
         return Choice(NONE, reason)
     if request.named == PSUM.strategy:
         return Choice(PSUM, reason)
+    if request.must_gain and request.named == "auto":
+        # As on GPUs, so that a laptop shows what a node would do.
+        assumed = choose(place.topology or Topology(request.world or 1, "nvswitch"), request)
+        return Choice(ALL_GATHER, reason) if assumed.exchange.ours else assumed
     lossy = [e for e in _exchanges.variants(request.strategy) if e.bits == "lossy"]
     if not lossy:
         return Choice(ALL_GATHER, reason)

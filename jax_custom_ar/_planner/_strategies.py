@@ -28,6 +28,7 @@ class Request(Message):
       keeps_rows: False for a plain sum, which is cut into rows wherever suits the kernel.
       disabled: whether JAX_CUSTOM_AR_DISABLE was set.
       symbolic: whether the shape is unknown, so that `rows` and `columns` mean nothing.
+      must_gain: whether `auto` keeps `psum` unless a kernel is faster, however exact that is.
     """
 
     strategy: str = "auto"
@@ -38,6 +39,7 @@ class Request(Message):
     keeps_rows: bool = True
     disabled: bool = False
     symbolic: bool = False
+    must_gain: bool = False
 
     @property
     def named(self) -> str:
@@ -170,6 +172,7 @@ def _fastest(exchanges: list[Exchange], topology: Topology, request: Request) ->
     if len(exchanges) == 1:
         return Choice(exchanges[0], f"{exchanges[0].id} is the only candidate for this call")
     times, margin, source = _estimate(exchanges, topology, request)
+    margin = 1 if request.must_gain else margin
     best = min(times, key=lambda exchange: times[exchange] * (1 if exchange.exact else margin))
     verdict = "is fastest" if times[best] == min(times.values()) else "is exact and nearly as fast"
     return Choice(best, f"{best.id} {verdict} ({source}: {_listed(times)})")

@@ -3,6 +3,7 @@
 Rounding counts as the identity, as it does in `astype`. JAX transposes the tangents for `grad`.
 """
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -37,9 +38,11 @@ def _sum_tangent(call: Call, operands: Arrays, tangents: Arrays) -> Tangent:
     return _summed(call, tangent)
 
 
-def _norm_tangent(call: Call, v: jax.Array, dv: Tangent, weight: Any, dweight: Tangent) -> Tangent:
+def _norm_tangent(
+    call: Call, v: jax.Array, dv: Tangent, operands: Arrays, moved: Arrays, weight: str = "weight"
+) -> Tangent:
     assert call.epilogue is not None
-    return _norm.tangent(call.epilogue, v, dv, weight, dweight)
+    return _norm.tangent(call.epilogue, v, dv, operands, moved, weight)
 
 
 def _sharded_tangents(
@@ -52,13 +55,16 @@ def _sharded_tangents(
         ds = split_rows(fan_out(call, ds.astype(dtype)), call.axes)
     dz = add(ds, moved.get("residual"))
     dz = None if dz is None else jnp.where(real, dz, 0)
-    dweight = fan_out(call, moved["weight"].astype(_F32)) if "weight" in moved else None
-    dy = _norm_tangent(call, jnp.where(real, z, 1), dz, operands.get("weight"), dweight)
+    common = {
+        name: fan_out(call, t.astype(_F32)) for name, t in pick(moved, "weight", "eps").items()
+    }
+    dy = _norm_tangent(call, jnp.where(real, z, 1), dz, operands, common)
     if dy is None:
         return dz, None
+    wire = _F32 if call.epilogue and call.epilogue.wide_norm else dtype
     # A sum in which each row has one owner is a gather that needs none of XLA's collectives.
     owned = (jnp.arange(call.ranks.world) == lax.axis_index(call.axes))[:, None, None]
-    spread = jnp.where(owned, dy.astype(dtype)[None], 0).reshape(-1, shape[-1])
+    spread = jnp.where(owned, dy.astype(wire)[None], 0).reshape(-1, shape[-1])
     return dz, lossless_sum(call, spread[:rows]).reshape(shape)
 
 
@@ -68,15 +74,15 @@ def _tangents(call: Call, operands: Arrays, moved: Arrays, results: Arrays) -> d
         return {"sum": ds}
     shape = call.source.shape(operands)
     ds = add(ds, jnp.broadcast_to(moved["bias"].astype(_F32), shape) if "bias" in moved else None)
-    if "pre_weight" in operands and (ds is not None or "pre_weight" in moved):
+    if "pre_weight" in operands and (ds is not None or pick(moved, "pre_weight", "eps")):
         s = _norm.with_bias(_summed(call, call.source.value(operands, exact=False)), operands)
-        ds = _norm_tangent(call, s, ds, operands["pre_weight"], moved.get("pre_weight"))
+        ds = _norm_tangent(call, s, ds, operands, moved, "pre_weight")
     z = results.get("residual", operands["x"])
     if call.ranks.shard_residual:
         dz, dy = _sharded_tangents(call, shape, z, ds, operands, moved)
     else:
         dz = add(ds, moved.get("residual"))
-        dy = _norm_tangent(call, z, dz, operands.get("weight"), moved.get("weight"))
+        dy = _norm_tangent(call, z, dz, operands, moved)
     tangents = {"residual": dz, "norm": dy}
     # A cotangent has the dtype of its value, and in 8 or 4 bits most gradients round to zero.
     cause = add(None if dy is None else dy.sum(), moved.get("scale"))
@@ -104,14 +110,16 @@ def _in_two_calls(call: Call, operands: Arrays, moved: Arrays) -> tuple[Arrays, 
     """The first norm's tangent needs the sum, which a call returns only if it ends at that norm."""
 
     def first(arrays: Arrays) -> Arrays:
-        named = pick(arrays, *_source.OPERANDS, "bias", "pre_weight")
+        named = pick(arrays, *_source.OPERANDS, "bias", "pre_weight", "eps")
         return {"weight" if name == "pre_weight" else name: a for name, a in named.items()}
 
     def second(arrays: Arrays, before: Arrays) -> Arrays:
         x = {"x": before["norm"]} if "norm" in before else {}
-        return x | pick(arrays, "residual", "weight", "scale")
+        return x | pick(arrays, "residual", "weight", "scale", "eps")
 
-    middle = _one_rank(call.quantised(None), first(operands), first(moved))
+    assert call.epilogue is not None
+    inner = dataclasses.replace(call.epilogue, quant=None, wide_norm=False)
+    middle = _one_rank(call.replace(epilogue=inner), first(operands), first(moved))
     local = call.replace(source=_source.PLAIN, collective=None)
     inputs = second(operands, middle[0]), second(moved, middle[1])
     results, tangents = _one_rank(local, *inputs)

@@ -16,7 +16,7 @@ from jax.interpreters import mlir
 from jax_custom_ar._base import _native
 from jax_custom_ar._call._arguments import Since, Types
 from jax_custom_ar._call._call import Call
-from jax_custom_ar._call._epilogue import Epilogue
+from jax_custom_ar._call._epilogue import OPERANDS_SINCE, Epilogue
 from jax_custom_ar._planner._route import Plan
 
 # A row that fits neither registers nor shared memory waits in a scratch result, which has a row for
@@ -35,7 +35,7 @@ def _describe(call: Call, operands: Types, exchange: str) -> str:
     return f"{call.name}({operands['x'].dtype}[{shape}]{quant}) by {exchange}"
 
 
-def versioned(attributes: dict[str, Any]) -> dict[str, Any]:
+def versioned(attributes: dict[str, Any], operands: Sequence[str] = ()) -> dict[str, Any]:
     """The attributes in the lowest version that says the call, so that older handlers run it.
 
     The first handler has no defaults, so every attribute of version 1 is always written.
@@ -43,8 +43,9 @@ def versioned(attributes: dict[str, Any]) -> dict[str, Any]:
     later = {name: a for name, a in attributes.items() if isinstance(a, Since)}
     used = {name: a for name, a in later.items() if a.value != a.default}
     plain = {name: a for name, a in attributes.items() if name not in later}
-    plain |= {name: a.value for name, a in used.items() if a.value is not None}
-    plain["version"] = max((a.version for a in used.values()), default=1)
+    plain |= {name: a.value for name, a in used.items()}
+    versions = [a.version for a in used.values()] + [OPERANDS_SINCE.get(n, 1) for n in operands]
+    plain["version"] = max(versions, default=1)
     return {name: _ENCODINGS[type(value)](value) for name, value in plain.items()}
 
 
@@ -87,6 +88,6 @@ def emit(
     }
     rule = jax.ffi.ffi_lowering(_native.TARGET, operand_output_aliases=aliases)
     values = rule(
-        ctx.replace(avals_in=avals_in, avals_out=avals_out), *args, **versioned(attributes)
+        ctx.replace(avals_in=avals_in, avals_out=avals_out), *args, **versioned(attributes, names)
     )
     return list(values)[: len(call.results)]

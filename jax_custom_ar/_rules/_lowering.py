@@ -1,44 +1,59 @@
 """Lowering: asks for the call's plan, and emits what that says."""
 
+import dataclasses
 import functools
 import logging
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
 from jax.interpreters import mlir
+from jax.sharding import Mesh
 
 from jax_custom_ar._base import _compat, _native
 from jax_custom_ar._base._errors import FallbackWarning
 from jax_custom_ar._call._call import Call
 from jax_custom_ar._peers import _connection
 from jax_custom_ar._peers._places import Target
-from jax_custom_ar._rules import _custom_call, _in_steps
+from jax_custom_ar._planner._route import route
+from jax_custom_ar._rules import _automatic, _custom_call, _in_steps, _sharding
 from jax_custom_ar._rules._primitives import PRIMITIVES
 
 logger = logging.getLogger("jax_custom_ar")
 
+_rules: dict[Primitive, Callable[..., Any]] = {}
 _warned: set[str] = set()
 
 
-def _target(ctx: mlir.LoweringRuleContext, gpu: bool) -> Target:
+def target_of(ctx: mlir.LoweringRuleContext, gpu: bool) -> Target:
     context = ctx.module_context.axis_context
     at_hand = not ctx.module_context.lowering_parameters.for_export
     if isinstance(context, _compat.SPMDAxisContext):
         return Target(gpu, context.mesh, tuple(context.manual_axes), at_hand=at_hand)
-    return Target(gpu, devices=getattr(context, "num_devices", 1), at_hand=at_hand)
+    mesh, devices = (
+        getattr(context, name, None) for name in ("abstract_mesh", "device_assignment")
+    )
+    if mesh is not None and devices:
+        mesh = Mesh(np.reshape(devices, mesh.axis_sizes), mesh.axis_names)
+    return Target(gpu, mesh, devices=getattr(context, "num_devices", 1), at_hand=at_hand)
 
 
 def _lower(gpu: bool, ctx: mlir.LoweringRuleContext, *args: Any, call: Call) -> Any:
-    target = _target(ctx, gpu)
+    target = target_of(ctx, gpu)
     operands = call.one_rank(dict(zip(call.operands, ctx.avals_in, strict=True)))
-    plan = target.plan(call, operands)
+    place = target.place(call, operands)
+    plan = route(call.request(operands), place)
     if gpu and call.collective:
         logger.debug("%s of %s: %s", call.name, operands["x"], plan)
     if plan.warning and plan.warning not in _warned:
         _warned.add(plan.warning)
         warnings.warn(plan.warning, FallbackWarning, stacklevel=2)
+    if plan.route == "kernel" and target.awaits_partitioner(call):
+        return _automatic.lower(ctx, args, call, target, place)
     if plan.route == "kernel":
         _native.apply_environment()
         group = ""
@@ -56,12 +71,27 @@ def _lower(gpu: bool, ctx: mlir.LoweringRuleContext, *args: Any, call: Call) -> 
     return mlir.lower_fun(in_steps, multiple_results=True)(ctx, *args)
 
 
+def define(primitive: Primitive, rule: Callable[..., Any]) -> None:
+    """Lowers `primitive` by `rule`, which is first told whether that is for NVIDIA GPUs."""
+    _rules[primitive] = rule
+    mlir.register_lowering(primitive, functools.partial(rule, False))
+    mlir.register_lowering(primitive, functools.partial(rule, True), platform="cuda")
+
+
 def register(platform: str) -> None:
-    """Lowers to the kernels on `platform`."""
-    for primitive in PRIMITIVES.values():
-        mlir.register_lowering(primitive, functools.partial(_lower, True), platform=platform)
+    """Lowers to the kernels on another platform too."""
+    for primitive, rule in _rules.items():
+        mlir.register_lowering(primitive, functools.partial(rule, True), platform=platform)
+
+
+def _connect(gpu: bool, ctx: mlir.LoweringRuleContext, x: Any, *, call: Call) -> Any:
+    target = target_of(ctx, gpu)
+    if target.mesh is not None:
+        inside = dataclasses.replace(target, manual_axes=target.mesh.axis_names)
+        inside.place(call, {"x": jax.ShapeDtypeStruct((1,), jnp.float32)})
+    return [x]
 
 
 for _primitive in PRIMITIVES.values():
-    mlir.register_lowering(_primitive, functools.partial(_lower, False))
-register("cuda")
+    define(_primitive, _lower)
+define(_sharding.connecting_p, _connect)

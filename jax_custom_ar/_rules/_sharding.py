@@ -1,21 +1,26 @@
 """Calls on whole arrays, outside `shard_map`: each device works on the rows that it holds."""
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 
 import jax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from jax_custom_ar._base._axes import entry_axes
+from jax_custom_ar._base import _compat
+from jax_custom_ar._base._axes import Axes, entry_axes
 from jax_custom_ar._call._arguments import Arrays
 from jax_custom_ar._call._call import Call
+from jax_custom_ar._call._collective import Collective
 from jax_custom_ar._call._quant import swizzle
 from jax_custom_ar._rules._primitives import bind
 
-Rows = tuple[tuple[Hashable, ...], ...]  # the mesh axes that split each leading dimension
+Layout = tuple[Axes, ...]  # the mesh axes that split each dimension, or each leading one
 Layouts = dict[str, PartitionSpec]
 
 
-def typed_layout(x: jax.Array) -> Rows:
+def typed_layout(x: jax.Array) -> Layout:
     """The explicit axes that split each dimension of `x`."""
     return tuple(map(entry_axes, jax.typeof(x).sharding.spec))
 
@@ -36,13 +41,30 @@ def mesh_of(arrays: Arrays) -> Mesh | AbstractMesh:
     return next((mesh for mesh in meshes if not mesh.empty), context)
 
 
-def _reshard(x: jax.Array, mesh: Mesh | AbstractMesh, layout: PartitionSpec) -> jax.Array:
+def reshard(x: jax.Array, mesh: Mesh | AbstractMesh, layout: PartitionSpec) -> jax.Array:
     """`shard_map` moves data over automatic axes by itself, but over explicit ones only if told."""
     wanted = [tuple(a for a in entry_axes(entry) if a in mesh.explicit_axes) for entry in layout]
     wanted += [()] * (x.ndim - len(wanted))
-    if typed_layout(x) == tuple(wanted):
+    own = jax.typeof(x).sharding.mesh
+    if typed_layout(x) == tuple(wanted) and (own.empty or own.axis_types == mesh.axis_types):
         return x
     return jax.reshard(x, NamedSharding(mesh, partition(wanted)))
+
+
+def connecting(x: jax.Array, axes: Axes, strategy: str) -> jax.Array:
+    """`x`, whose lowering connects `axes`. That of a `shard_map` may not be shown the devices."""
+    world = math.prod(jax.typeof(x).sharding.mesh.shape.get(axis, 1) for axis in axes)
+    call, _ = Call.read(x, Collective.read(axes, world, strategy), None)
+    return connecting_p.bind(x, call=call)
+
+
+connecting_p = Primitive("connecting")
+connecting_p.def_impl(lambda x, *, call: x)
+connecting_p.def_abstract_eval(lambda x, *, call: x)
+ad.primitive_jvps[connecting_p] = lambda xs, ts, *, call: (connecting_p.bind(*xs, call=call), *ts)
+ad.primitive_transposes[connecting_p] = lambda cotangent, _, *, call: [cotangent]
+batching.defvectorized(connecting_p)
+_compat.lowering_needs_devices(connecting_p)
 
 
 def map_rows(
@@ -50,7 +72,7 @@ def map_rows(
     call: Call,
     arrays: Arrays,
     mesh: Mesh | AbstractMesh,
-    rows: Rows,
+    rows: Layout,
     layouts: Layouts,
     manual: Sequence[Hashable],
 ) -> Arrays:
@@ -71,9 +93,9 @@ def map_rows(
         out_specs={name: layouts.get(name, by_row) for name in call.results},
         # Naming none means all, less any that an enclosing `vmap` has taken and will add itself.
         axis_names=frozenset(manual if len(manual) < len(mesh.axis_names) else ()),
-    )({name: _reshard(array, mesh, in_specs[name]) for name, array in arrays.items()})
+    )({name: reshard(array, mesh, in_specs[name]) for name, array in arrays.items()})
     if swizzle_after:
-        results["scales"] = swizzle(_reshard(results["scales"], mesh, PartitionSpec()))
+        results["scales"] = swizzle(reshard(results["scales"], mesh, PartitionSpec()))
     return results
 
 
@@ -83,7 +105,7 @@ def _on_explicit_axes(call: Call, operands: Arrays, mesh: Mesh | AbstractMesh) -
     rows = typed_layout(operands[first])[its_rows.start : its_rows.stop]
     layouts = {name: partition(((),) * dims.start + rows) for name, dims in dimensions.items()}
     layouts["residual"] = partition(rows)
-    # Only XLA will know where automatic axes put the rows, so those are left to it.
+    # Only XLA will know where automatic axes put the rows, so lowering leaves those to it.
     manual = mesh.explicit_axes + tuple(a for a in mesh.auto_axes if mesh.shape[a] == 1)
     return map_rows(bind, call, operands, mesh, rows, layouts, manual)
 

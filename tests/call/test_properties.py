@@ -120,7 +120,7 @@ def trace(case, x, operands):
 
 
 def assert_raised_by_us(caught, names):
-    assert caught.traceback[-1].path.parent.name == "jax_custom_ar"
+    assert caught.traceback[-1].path.parents[1].name == "jax_custom_ar"
     assert re.match(rf"(\w+\.)?({'|'.join(names)}) (is|has) ", str(caught.value))
 
 

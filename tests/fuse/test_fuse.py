@@ -1,5 +1,7 @@
 """Which chains `fuse` recognises, and which it must leave."""
 
+import re
+
 import flax.linen as linen
 import jax
 import jax.numpy as jnp
@@ -23,6 +25,8 @@ from tests.support.unfused import (
     rms_norm,
     run,
 )
+
+pytestmark = pytest.mark.filterwarnings("ignore::jax_custom_ar.NothingFusedWarning")
 
 W, H = 4, 16
 TOLERANCE = {F32: 2e-5, BF16: 2**-6}
@@ -85,6 +89,8 @@ SPELLINGS = {
     "one_over": lambda z, w: w * (1 / jnp.sqrt(0.25 + (z * z).sum(-1) * (1 / H)))[..., None] * z,
     "weight_first": lambda z, w: w * z * (mean_square(z) + 0.25) ** -0.5,
     "no_weight": lambda z, w: z * lax.rsqrt(mean_square(z)),
+    "einsum": lambda z, w: jnp.einsum("...k,k->...k", rms_norm(z), w),
+    "weight_before_division": lambda z, w: w * z / jnp.sqrt(mean_square(z) + 0.25),
     "inner_jit": jax.jit(lambda z, w: rms_norm(checkpoint_name(z, "z"), w)),
 }
 
@@ -127,6 +133,27 @@ def shared_root(x, r, w):
     return z * inverse * w, inverse, z * inverse, rms_norm(z, w * w)
 
 
+def dropout(x, rate):
+    keep = jax.random.bernoulli(jax.random.key(0), 1 - rate, x.shape)
+    return jnp.where(keep, x / (1 - rate), 0)
+
+
+@jax.custom_vjp
+def own_sum(x):
+    return psum(x)
+
+
+own_sum.defvjp(lambda x: (psum(x), None), lambda _, g: (lax.pcast(2 * g, AXIS, to="varying"),))
+own_norm = jax.custom_jvp(rms_norm)
+own_norm.defjvps(lambda t, *_: 3 * t, None, None, None)
+
+
+def unrounded(x, r, w):
+    wide = psum(x.astype(BF16)).astype(F32) + r.astype(BF16).astype(F32)
+    return rms_norm(wide, w).astype(BF16), wide.astype(BF16)
+
+
+SCALED = ("psum", "scale", "residual", "norm")
 WITH_BIAS = ("psum", "bias", "residual", "norm")
 SANDWICH = ("psum", "norm", "residual", "norm")
 CHAINS = {
@@ -139,6 +166,16 @@ CHAINS = {
     "unlike_norms": (lambda x, r, w: gemma(r + llama(psum(x), w), w), ("psum", "norm"), ""),
     "late_operands": (late_operands, CHAIN, ""),
     "shared_sum": (shared_sum, CHAIN, "the sum has another user"),
+    "eps_array": (lambda x, r, w: rms_norm(r + psum(x), w, w[0] ** 2), CHAIN, ""),
+    "mean": (lambda x, r, w: rms_norm(r + lax.pmean(x, AXIS), w), SCALED, ""),
+    "column_scale": (lambda x, r, w: rms_norm(r + psum(x) * w, w), SCALED, ""),
+    "row_and_column_scales": (lambda x, r, w: rms_norm(r + r[:, :1] * psum(x) / w), SCALED, ""),
+    "scalar_on_residual": (lambda x, r, w: rms_norm(0.3 * r + psum(x), w), CHAIN, ""),
+    "bias_after_norm": (lambda x, r, w: rms_norm(r + psum(x), w) + w, CHAIN, ""),
+    "whole_slice": (lambda x, r, w: rms_norm(r + lax.slice(psum(x), (0, 0), (H, H))), CHAIN, ""),
+    "inactive_dropout": (lambda x, r, w: rms_norm(r + dropout(psum(x), 0.0), w), CHAIN, ""),
+    "named": (lambda x, r, w: rms_norm(r + checkpoint_name(psum(x), "s"), w), CHAIN, ""),
+    "custom_rules": (lambda x, r, w: own_norm(r + own_sum(x), w), CHAIN, ""),
     "shared_root": (shared_root, CHAIN, ""),
     "weight_by_row": (lambda x, r, w: rms_norm(r + psum(x), w[:, None]), CHAIN, ""),
     "weight_from_sum": (
@@ -206,12 +243,56 @@ def test_a_fused_cast_keeps_the_derivative_that_jax_gives_the_cast():
     assert_close(got, want)
 
 
-@jax.custom_jvp
-def own_sum(x):
-    return psum(x)
+def test_custom_rules_still_give_the_derivative():
+    fn = on_mesh(lambda x, r, w: jnp.sin(CHAINS["custom_rules"][0](x, r, w)).sum())
+    assert_close(*(run(jax.grad(f, (0, 1)), *arguments()) for f in (car.fuse(fn), fn)))
 
 
-own_sum.defjvps(lambda t, *_: 2 * psum(t))
+def test_a_norm_kept_in_float32_is_not_rounded():
+    fn = on_mesh(lambda x, r, w: linen.RMSNorm().apply({"params": {"scale": w}}, r + psum(x)))
+    x, r, w = arguments()
+    # Small integers, so that nothing before the norm rounds.
+    args = np.round(4 * x).astype(BF16), np.round(4 * r).astype(BF16), w
+    check(fn, args, CHAIN)
+    assert "wide_norm = 1" in cuda_text(car.fuse(fn), *args)
+
+
+def test_a_norm_of_the_unrounded_sum_beside_a_narrow_residual():
+    check(on_mesh(unrounded), arguments(), CHAIN, tolerance=TOLERANCE[BF16])
+
+
+def test_a_scale_that_may_differ_between_ranks_stays_after_the_sum():
+    def fn(x, r, w):
+        return lax.pmax(rms_norm(r + psum(x) * x[0], w), AXIS)
+
+    check(on_mesh(fn, check_vma=False), arguments(), (), "goes into mul")
+    check(on_mesh(CHAINS["column_scale"][0], check_vma=False), arguments(), SCALED)
+
+
+def by_token(y, guard=lambda s: s, floor=lambda m: m, top=448):
+    scale = guard(floor(jnp.abs(y).max(-1, keepdims=True)) / top)
+    return (y / scale).astype(jnp.float8_e4m3fn).astype(F32) * scale, scale
+
+
+BY_TOKEN = {
+    "bare": (by_token, True),
+    "plus_one": (lambda y: by_token(y, lambda s: s + (s == 0)), True),
+    "where": (lambda y: by_token(y, lambda s: jnp.where(s == 0, 1.0, s)), True),
+    "tiny_floor": (lambda y: by_token(y, floor=lambda m: jnp.maximum(m, 1e-12)), True),
+    "gain": (lambda y: to_fp8(y * (448 / jnp.abs(y).max(-1)[:, None])).astype(F32), True),
+    "real_floor": (lambda y: by_token(y, floor=lambda m: jnp.maximum(m, 4.0)), False),
+    "other_range": (lambda y: by_token(y, top=240), False),
+    "by_column": (lambda y: to_fp8(y / (jnp.abs(y).max(0) / 448)).astype(F32), False),
+    "crossed": (lambda y: to_fp8(y / (jnp.abs(y).max(-1) / 448)).astype(F32), False),
+}
+
+
+@pytest.mark.parametrize("name", BY_TOKEN)
+def test_fp8_with_a_scale_for_each_token(name):
+    cast, fuses = BY_TOKEN[name]
+    fn = on_mesh(lambda x, r, w: cast(rms_norm(r + psum(x), w)))
+    check(fn, arguments(), (*CHAIN, *["fp8"] * fuses), "" if fuses else "the FP8 cast stays")
+    assert ("dynamic_fp8" in cuda_text(car.fuse(fn), *arguments())) == fuses
 
 
 def layer_norm(z):
@@ -230,7 +311,6 @@ MISSES = {
     ),
     "l2": (after_sum(lambda z, w: z * lax.rsqrt((z * z).sum(-1, keepdims=True) + 1)), "16 columns"),
     "eps_outside": (after_sum(lambda z, w: z / (jnp.sqrt(mean_square(z)) + 1)), "their own root"),
-    "eps_traced": (after_sum(lambda z, w: rms_norm(z, w, w[0] ** 2)), "eps is not a constant"),
     "times_root": (after_sum(lambda z, w: z * jnp.sqrt(mean_square(z) + 1)), "their own root"),
     "fourth_power": (after_sum(lambda z, w: z * lax.rsqrt(mean_square(z * z))), "not into an RMS"),
     "layer_norm": (after_sum(lambda z, w: layer_norm(z)), "their own root"),
@@ -239,16 +319,16 @@ MISSES = {
         "their own root",
     ),
     "other_rows": (lambda x, r, w: r * lax.rsqrt(mean_square(psum(x)) + 1), "their own root"),
-    "mean": (lambda x, r, w: rms_norm(r + lax.pmean(x, AXIS), w), "goes into div"),
     "broadcast_sum": (lambda x, r, w: rms_norm(r + psum(x[:1]), w), "not into an RMSNorm"),
     "feedback": (lambda x, r, w: rms_norm((s := psum(x)) + jnp.sin(s), w), "depends on this sum"),
     "two_residuals": (lambda x, r, w: rms_norm(psum(x) + r + r * r, w), "two arrays are added"),
-    "custom_jvp": (lambda x, r, w: rms_norm(r + own_sum(x), w), "inside custom_jvp_call"),
     "returned": (lambda x, r, w: r + psum(x), "leaves its shard_map"),
-    "wide_norm": (
-        lambda x, r, w: rms_norm(psum(x.astype(BF16)).astype(F32), w),
-        "kept in float32, but the call rounds it to bfloat16",
-    ),
+    "times_each_element": (lambda x, r, w: rms_norm(psum(x) * r, w), "goes into mul"),
+    "over_the_sum": (lambda x, r, w: rms_norm(w / psum(x), w), "goes into div"),
+    "scaled_bias": (lambda x, r, w: rms_norm(r + (psum(x) + w) * w, w), "goes into mul"),
+    "part_of_it": (lambda x, r, w: rms_norm(psum(x)[:, :8]), "goes into slice"),
+    "active_dropout": (lambda x, r, w: rms_norm(r + dropout(psum(x), 0.5), w), "goes into div"),
+    "negative_eps": (after_sum(lambda z, w: rms_norm(z, w, -1e-9)), "at least 0"),
     "varying_residual": (
         lambda x, r, w: lax.pmax(rms_norm(x + psum(x), w), AXIS),
         "the residual varies over 'tp'",
@@ -263,7 +343,10 @@ def test_a_near_miss_is_left_as_it_is_and_explained(name):
     report = fused.report(*args)
     assert not report.fused and len(report.missed) == 1 and reason in str(report), report
     assert "test_fuse.py" in report.missed[0].source
-    assert cuda_calls(fused, *args) == cuda_calls(on_mesh(fn), *args)
+    with pytest.warns(car.NothingFusedWarning, match=re.escape(reason)):
+        calls = cuda_calls(fused, *args)
+    assert calls == ["all_reduce", *cuda_calls(on_mesh(fn), *args)[1:]]
+    assert_close(run(fused, *args), run(on_mesh(fn), *args))
 
 
 def test_sums_in_groups_are_left():
@@ -273,13 +356,14 @@ def test_sums_in_groups_are_left():
     check(on_mesh(fn, check_vma=False), arguments(), (), "axis_index_groups")
 
 
-def test_parallel_branches_fuse_the_later_sum():
+def test_parallel_branches_share_one_exchange():
     def fn(x, r, w):
         return rms_norm(r + psum(x) + psum(x * x), w)
 
     fused = car.fuse(on_vmap(fn))
     report = fused.report(*arguments())
-    assert [site.steps for site in report.fused] == [CHAIN] and len(report.missed) == 1
+    assert [site.steps for site in report.fused] == [CHAIN] * 2 and not report.missed
+    assert cuda_calls(fused, *arguments()) == ["all_reduce_rms_norm"]
     assert_close(jax.jit(fused)(*arguments()), on_vmap(fn)(*arguments()))
 
 

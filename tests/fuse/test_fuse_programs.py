@@ -82,10 +82,10 @@ def with_gradients(fn):
 PROGRAMS = {
     "jit_layers": (functools.partial(unrolled, layer=jax.jit(layer)), LAYERS),
     "remat_layers": (functools.partial(unrolled, layer=jax.checkpoint(layer)), LAYERS),
-    "scan": (functools.partial(scanned, reverse=True), 2),
-    "scan_of_remat": (functools.partial(scanned, layer=jax.checkpoint(jax.jit(layer))), 2),
-    "fori_loop_with_bias": (counted, 2),
-    "two_carries": (two_carries, 2),
+    "scan": (functools.partial(scanned, reverse=True), 1),
+    "scan_of_remat": (functools.partial(scanned, layer=jax.checkpoint(jax.jit(layer))), 1),
+    "fori_loop_with_bias": (counted, 1),
+    "two_carries": (two_carries, 1),
     "cond": (branching, 2),
 }
 
@@ -105,28 +105,35 @@ def test_every_sum_is_fused_and_values_and_gradients_stay(name, way):
 @pytest.mark.parametrize("way", [on_vmap, functools.partial(on_mesh, check_vma=False)])
 def test_fuse_may_be_inside_the_ranks(way):
     fused = way(car.fuse(scanned))
-    assert cuda_calls(fused, *ARGS) == [FUSED] * 2
+    assert cuda_calls(fused, *ARGS) == [FUSED]
     assert_close(with_gradients(fused)(*ARGS), with_gradients(way(scanned))(*ARGS), 1e-4)
 
 
-def test_a_carry_that_may_differ_between_ranks_is_not_put_off():
-    report = car.fuse(on_mesh(two_carries, check_vma=False)).report(*ARGS)
-    assert not report.fused and "same on all ranks" in str(report)
+@pytest.mark.parametrize("check_vma", [False, True])
+def test_a_carry_whose_additions_use_one_value_twice(check_vma):
+    def twice(h, own, weight):
+        y = h + jnp.tanh(rms_norm(h, weight))
+        return y + lax.psum(y, AXIS)
+
+    fn = on_mesh(functools.partial(scanned, layer=twice), check_vma=check_vma)
+    assert_close(run(car.fuse(fn), *ARGS), run(fn, *ARGS))
 
 
-def test_a_carry_that_the_same_iteration_uses_is_not_put_off():
-    def fn(own, h, weights):
-        return lax.scan(lambda h, xs: (layer(h, *xs),) * 2, h, (own, weights))
-
-    report = car.fuse(on_mesh(fn)).report(*ARGS)
-    assert not report.fused and "this one uses it too" in str(report)
+def test_a_carry_that_is_also_collected():
+    fn = on_mesh(lambda own, h, w: lax.scan(lambda h, xs: (layer(h, *xs),) * 2, h, (own, w)))
+    assert cuda_calls(car.fuse(fn), *ARGS) == [FUSED]
+    assert_close(run(car.fuse(fn), *ARGS), run(fn, *ARGS))
 
 
+def test_the_final_norm_joins_the_last_iteration():
+    assert cuda_text(car.fuse(on_mesh(scanned)), *ARGS).count("stablehlo.rsqrt") == 1  # the first
+
+
+@pytest.mark.filterwarnings("ignore::jax_custom_ar.NothingFusedWarning")
 def test_a_scan_of_no_layers_gives_back_its_carry():
     fn = on_mesh(
         lambda own, h, w: lax.scan(lambda h, xs: (layer(h, *xs), None), h, (own[:0], w[:0]))[0]
     )
-    assert car.fuse(fn).report(*ARGS).fused
     np.testing.assert_array_equal(jax.jit(car.fuse(fn))(*ARGS), ARGS[1])
 
 
@@ -157,7 +164,7 @@ def test_checkpoints_survive_and_training_needs_no_collective_of_xla():
 
     recomputed = on_mesh(PROGRAMS["scan_of_remat"][0])
     assert tanhs(car.fuse(recomputed)) == tanhs(recomputed) > tanhs(car.fuse(on_mesh(scanned)))
-    assert cuda_calls(training(car.fuse(recomputed)), *ARGS) == ["all_reduce", FUSED, FUSED]
+    assert cuda_calls(training(car.fuse(on_mesh(scanned))), *ARGS) == ["all_reduce", FUSED]
 
 
 def test_a_gradient_program_can_be_fused():
@@ -175,7 +182,7 @@ def test_a_data_parallel_axis_beside_the_ranks(kind):
     fn = jax.shard_map(lambda own, *rest: scanned(own[0], *rest), in_specs=specs, out_specs=P("dp"))
     with jax.set_mesh(mesh):
         args = jax.device_put((ARGS[0][:2], normal(3, 4, H), ARGS[2]), specs)
-        assert cuda_calls(car.fuse(fn), *args) == [FUSED] * 2
+        assert cuda_calls(car.fuse(fn), *args) == [FUSED]
         assert_close(with_gradients(car.fuse(fn))(*args), with_gradients(fn)(*args), 1e-4)
 
 
@@ -204,7 +211,7 @@ def test_the_strategy_reaches_the_calls():
 def test_fused_layers_run_the_kernels(ranks):
     group = ranks(W)
     own, h, weights = ARGS
-    with group.kernels_ran(at_least=LAYERS + 1):
+    with group.kernels_ran(at_least=LAYERS):
         got = group.run(car.fuse(scanned), (own,), (h, weights))
     assert_close(group.agreed(got), on_vmap(scanned)(*ARGS), 1e-4)
 

@@ -10,10 +10,12 @@ import numpy as np
 from jax.extend.core import Literal, Var
 
 from jax_custom_ar._call._arguments import FLOATS
-from jax_custom_ar._fuse._program import Program, Step, Value, sums_in, variables
+from jax_custom_ar._fuse.ir._program import PSUMS, Program, Step, Value, may_sum, variables
 
 CAST = "convert_element_type"
-_RELABELS = ("pvary", "name", "copy")
+PLACEMENTS = ("sharding_constraint", "reshard")
+ADDS = ("add", "add_any")
+_RELABELS = ("pvary", "name", "copy", *PLACEMENTS)
 
 
 class Miss(Exception):
@@ -28,6 +30,10 @@ def dtype(value: Value) -> Any:
     return value.aval.dtype  # type: ignore[attr-defined]
 
 
+def mesh(value: Value) -> Any:
+    return value.aval.sharding.mesh  # type: ignore[attr-defined]
+
+
 def holds(wide: Any, narrow: Any) -> bool:
     """Whether every value of the dtype `narrow` is one of `wide`."""
     return narrow in FLOATS and wide in (narrow, jnp.float32)
@@ -37,7 +43,9 @@ def is_exact(step: Step) -> bool:
     """Whether the step only changes the type of its input."""
     if step.name == CAST:
         return holds(dtype(step.outputs[0]), dtype(step.inputs[0]))
-    return step.name in _RELABELS
+    return step.name in _RELABELS and (
+        step.name != "reshard" or mesh(step.inputs[0]) == mesh(step.outputs[0])
+    )
 
 
 def is_rounding(step: Step) -> bool:
@@ -74,6 +82,7 @@ class Graph:
         self.position = {step: index for index, step in enumerate(program.steps)}
         self._maker = {var: step for step in program.steps for var in step.outputs}
         self.users: dict[Var, list[Step]] = collections.defaultdict(list)
+        self.outputs = set(variables(program.outputs))
         for step in program.steps:
             for var in dict.fromkeys(variables(step.inputs)):
                 self.users[var].append(step)
@@ -82,6 +91,16 @@ class Graph:
         """The step that makes `value`, if it is one of `names` or none are given."""
         step = self._maker.get(value) if isinstance(value, Var) else None
         return step if step and (not names or step.name in names) else None
+
+    def has_one_use(self, value: Value) -> bool:
+        return isinstance(value, Var) and len(self.users[value]) == 1 and value not in self.outputs
+
+    def copies(self, value: Var) -> list[Var]:
+        """`value`, and all that is made of it by rounding alone."""
+        found = [value]
+        for known in found:
+            found += [step.outputs[0] for step in self.users[known] if is_rounding(step)]
+        return found
 
     def behind(self, value: Value, skips: Callable[[Step], bool]) -> Value:
         """Follows first inputs back through the steps that `skips` accepts."""
@@ -104,6 +123,8 @@ class Graph:
         if step is None:
             known = isinstance(value, Literal) and not shape(value) and dtype(value).kind != "c"
             return float(value.val) if known and isinstance(value, Literal) else None
+        if step.name == "jit" and step.params["name"] == "_bernoulli":
+            return 1.0 if self.constant(step.inputs[-1]) == 1 else None
         moves = is_layout(step) or step.name in _RELABELS
         casts = step.name in (CAST, "neg") and dtype(value) in FLOATS
         if not (moves or casts) or (number := self.constant(step.inputs[0])) is None:
@@ -127,19 +148,52 @@ class Graph:
                 return value, number
         return None
 
+    def upstream(self, values: Iterable[Value], stop: Callable[[Var], bool]) -> list[Step]:
+        """The steps that make `values` from those that `stop` accepts, in order."""
+        found: set[Step] = set()
+        pending = variables(values)
+        while pending:
+            value = pending.pop()
+            if (step := self.maker(value)) and step not in found and not stop(value):
+                found.add(step)
+                pending += variables(step.inputs)
+        return sorted(found, key=self.position.__getitem__)
+
+    def between(self, given: Iterable[Value], outputs: Iterable[Var]) -> Program:
+        """The part of the program that makes `outputs` from `given`, and what else it needs."""
+        outputs = tuple(outputs)
+        steps = self.upstream(outputs, set(variables(given)).__contains__)
+        made = {var for step in steps for var in step.outputs}
+        read = dict.fromkeys(v for step in steps for v in variables(step.inputs) if v not in made)
+        return Program(tuple(read), tuple(steps), outputs, {})
+
     def needed_after(self, start: Step, values: Iterable[Value]) -> list[Step]:
         """The steps from `start` on that `values` depend on, in order."""
-        found: set[Step] = set()
-        pending = list(values)
-        while pending:
-            step = self.maker(pending.pop())
-            if step and step not in found and self.position[step] >= self.position[start]:
-                found.add(step)
-                pending += step.inputs
-        return sorted(found, key=self.position.__getitem__)
+        first = self.position[start]
+        return self.upstream(values, lambda value: self.position[self._maker[value]] < first)
 
     def ready_before(self, start: Step, value: Value) -> bool:
         """Whether `value` can be had before `start`, with no effect or sum changing its turn."""
-        return all(
-            step.pure and not sums_in(step.eqn) for step in self.needed_after(start, [value])
-        )
+        needed = self.needed_after(start, [value])
+        return start not in needed and all(s.pure and not may_sum(s.eqn) for s in needed)
+
+    def same_on_all_ranks(self, value: Value, psum: Step) -> bool:
+        """Whether `value` is known to be the same over the axes of `psum`."""
+        axes = set(psum.params["axes"])
+        if psum.name != "psum" or all(isinstance(axis, int) for axis in axes):
+            return axes.isdisjoint(value.aval.manual_axis_type.varying)  # type: ignore[attr-defined]
+        return self.same_over(value, axes)
+
+    def same_over(self, value: Value, axes: set[Any]) -> bool:
+        """As `same_on_all_ranks`, without the help of types."""
+
+        def summed(var: Var) -> bool:
+            step = self.maker(var, *PSUMS)
+            whole = step is not None and not step.params.get("axis_index_groups")
+            return step is not None and whole and axes <= set(step.params["axes"])
+
+        steps = self.upstream([value], summed)
+        read = variables([value, *(v for step in steps for v in step.inputs)])
+        inputs = (v for v in read if not self.maker(v) and v not in self.program.constants)
+        alike = all(axes.isdisjoint(self.program.spread.get(var, axes)) for var in inputs)
+        return alike and not any(step.eqn.effects for step in steps)

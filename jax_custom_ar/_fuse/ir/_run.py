@@ -10,7 +10,7 @@ import jax
 from jax.extend import source_info_util
 from jax.extend.core import Literal, Var
 
-from jax_custom_ar._fuse._program import Program, Step, Value, variables
+from jax_custom_ar._fuse.ir._program import Program, Step, Value, variables
 
 _Values = dict[Var, Any]
 
@@ -22,7 +22,7 @@ def _read(values: _Values, names: Sequence[Value]) -> list[Any]:
 def apply(step: Step, args: Sequence[Any], **params: Any) -> Sequence[Any]:
     """The step's own primitive on `args`, with some of its parameters replaced."""
     primitive = step.eqn.primitive
-    results = primitive.bind(*args, **primitive.get_bind_params(step.params | params))
+    results = primitive.bind(*args, **primitive.get_bind_params(step.eqn.params | params))
     return results if primitive.multiple_results else [results]
 
 

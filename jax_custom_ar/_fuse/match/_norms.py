@@ -8,8 +8,16 @@ from collections.abc import Iterator
 import jax.numpy as jnp
 from jax.extend.core import Var
 
-from jax_custom_ar._fuse._graph import Graph, Miss, dtype, is_layout, is_reshape, is_rounding, shape
-from jax_custom_ar._fuse._program import Step, Value
+from jax_custom_ar._fuse.ir._graph import (
+    Graph,
+    Miss,
+    dtype,
+    is_layout,
+    is_reshape,
+    is_rounding,
+    shape,
+)
+from jax_custom_ar._fuse.ir._program import Step, Value
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -38,7 +46,7 @@ class Norm:
     """The norm of `z`. `results` are the values that equal it, by the weight that they carry."""
 
     z: Var
-    eps: float
+    eps: float | Value
     results: dict[Weight | None, list[Var]]
 
 
@@ -50,7 +58,7 @@ def _exponent(graph: Graph, step: Step) -> float | None:
     return {"rsqrt": -0.5, "sqrt": 0.5, "square": 2}.get(step.name)
 
 
-def _keeps_rows(step: Step) -> bool:
+def keeps_rows(step: Step) -> bool:
     """Whether the step only adds dimensions after its input's, or changes its type."""
     if not is_layout(step):
         return is_rounding(step)
@@ -75,12 +83,12 @@ def _squared(graph: Graph, value: Value) -> Value | None:
 
 @dataclasses.dataclass(frozen=True)
 class _Statistic:
-    """`factor * sum(z ** 2, axes) + eps`, where None is a number that is not a constant."""
+    """`factor * sum(z ** 2, axes) + eps`, where None is a factor that is not a constant."""
 
     z: Var
     axes: tuple[int, ...]
     factor: float | None
-    eps: float | None
+    eps: float | Value
     by_row: bool = True  # each row's figure has stayed in that row
 
 
@@ -88,7 +96,7 @@ def _statistic(graph: Graph, value: Value) -> _Statistic | None:
     made = graph.behind(value, lambda step: is_rounding(step) or is_layout(step))
     step = graph.maker(made, "add", "mul", "div", "reduce_sum")
     found = _statistic_made_by(graph, step) if step else None
-    if found and graph.behind(value, _keeps_rows) is not made:
+    if found and graph.behind(value, keeps_rows) is not made:
         return dataclasses.replace(found, by_row=False)
     return found
 
@@ -96,22 +104,22 @@ def _statistic(graph: Graph, value: Value) -> _Statistic | None:
 def _statistic_made_by(graph: Graph, step: Step) -> _Statistic | None:
     if step.name == "reduce_sum":
         z = _squared(graph, step.inputs[0])
-        return _Statistic(z, tuple(step.params["axes"]), 1, 0) if isinstance(z, Var) else None
+        return _Statistic(z, tuple(step.params["axes"]), 1, 0.0) if isinstance(z, Var) else None
     orders = [step.inputs] if step.name == "div" else [step.inputs, step.inputs[::-1]]
     for inner, other in orders:
-        if graph.scalar(other) is None or shape(inner) != shape(step.outputs[0]):
+        if (scalar := graph.scalar(other)) is None or shape(inner) != shape(step.outputs[0]):
             continue
         if (found := _statistic(graph, inner)) is None or found.eps != 0 or not found.factor:
             continue
         number = graph.constant(other)
         if step.name == "add":
-            return dataclasses.replace(found, eps=number)
+            return dataclasses.replace(found, eps=scalar if number is None else number)
         factor = number and found.factor * (number if step.name == "mul" else 1 / number)
         return dataclasses.replace(found, factor=factor)
     return None
 
 
-def _eps(found: _Statistic, root: Var) -> float:
+def _eps(found: _Statistic, root: Var) -> float | Value:
     """Proves that `root` is of each row's mean square, and returns what is added to that."""
     rows = shape(found.z)
     if found.axes != (len(rows) - 1,):
@@ -120,8 +128,8 @@ def _eps(found: _Statistic, root: Var) -> float:
         raise Miss(f"the shape {rows} is symbolic")
     if found.factor is None or not math.isclose(found.factor * rows[-1], 1, rel_tol=1e-6):
         raise Miss(f"the sum of squares is not divided by the {rows[-1]} columns")
-    if found.eps is None or not 0 <= found.eps <= jnp.finfo(jnp.float32).max:
-        raise Miss("eps is not a constant of at least 0; pass it as a Python number")
+    if isinstance(found.eps, float) and not 0 <= found.eps <= jnp.finfo(jnp.float32).max:
+        raise Miss(f"eps is {found.eps}, and the call takes a finite number of at least 0")
     if not found.by_row or shape(root) not in (rows[:-1], (*rows[:-1], 1), rows):
         raise Miss(f"the mean square is spread to the shape {shape(root)}, not along its rows")
     return found.eps
@@ -152,7 +160,7 @@ def _next_term(graph: Graph, step: Step, terms: dict[Var, _Term], z: Var) -> _Te
         return _Term() if graph.constant(value) == 1 else None
 
     first = term_of(step.inputs[0])
-    if is_rounding(step) or (first and not first.rows and _keeps_rows(step)):
+    if is_rounding(step) or (first and not first.rows and keeps_rows(step)):
         return first
     if first == _Term(root=1) and _exponent(graph, step) == -1:
         return _Term(root=-1)
@@ -176,8 +184,7 @@ def _next_term(graph: Graph, step: Step, terms: dict[Var, _Term], z: Var) -> _Te
 def _results(graph: Graph, z: Var, root: Step, power: float) -> dict[Weight | None, list[Var]]:
     """Follows the root forwards, in program order, for as long as it stays a product."""
     terms = {root.outputs[0]: _Term(root=2 * power)}
-    casts = [step.outputs[0] for step in graph.users[z] if is_rounding(step)]
-    for step in (user for rows in (z, *casts) for user in graph.users[rows]):
+    for step in (user for rows in graph.copies(z) for user in graph.users[rows]):
         # Some models scale the rows by the weight first.
         if step.name == "mul" and (early := _next_term(graph, step, {}, z)) and early.weight:
             terms[step.outputs[0]] = early

@@ -1,0 +1,79 @@
+"""What the rewriter has found out about each sum, some of it only while XLA compiles."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+from jax.extend import source_info_util
+
+from jax_custom_ar._fuse._placement import NoSum, Placement
+from jax_custom_ar._fuse.ir._graph import Miss, dtype, shape
+from jax_custom_ar._fuse.ir._program import PSUMS, Step
+from jax_custom_ar._fuse.match._chains import Chain
+
+_scopes = itertools.count()
+SCOPE = "fuse_"
+
+
+@dataclasses.dataclass
+class Finding:
+    """One step that is, or may be, a sum over ranks.
+
+    Attributes:
+      state: "ours" once a call takes it, "asked" until the partitioner answers, "left" if it stays
+        as it is, and "no sum" if it turns out to be none.
+      written: whether it is a `psum` that stays one, unless a call takes it.
+      steps: those of its chain, if that has a norm.
+      scope: the name under which its call is compiled.
+    """
+
+    source: str
+    operand: str
+    written: bool
+    state: Literal["ours", "asked", "left", "no sum"] = "left"
+    steps: tuple[str, ...] = ()
+    reason: str = ""
+    scope: str = ""
+
+    @classmethod
+    def of(cls, step: Step, reason: str = "") -> "Finding":
+        total = step.params.get("psum", step).outputs[0]
+        operand = f"{dtype(total)}[{','.join(map(str, shape(total)))}]"
+        source = source_info_util.summarize(step.eqn.source_info)
+        return cls(source, operand, step.name in PSUMS, reason=reason)
+
+
+def _steps(chain: Chain, scaled: bool) -> tuple[str, ...]:
+    middle = {"bias": "bias", "pre_weight": "norm", "residual": "residual"}
+    named = [step for name, step in middle.items() if name in chain.operands]
+    return ("psum", *["scale"] * scaled, *named, "norm", *["fp8"] * bool(chain.fp8))
+
+
+class Findings:
+    """Those of one chain. `label` tells it from the other chains of its program."""
+
+    def __init__(self, chain: Chain, label: str, reasons: Callable[[Step], Sequence[str]]) -> None:
+        self.label, self.scope = label, f"{SCOPE}{next(_scopes)}"
+        self.on_answer: Callable[[], None] = lambda: None
+        self._by_term = [[Finding.of(step) for step in term.steps] for term in chain.terms]
+        for term, found in zip(chain.terms, self._by_term, strict=True):
+            for step, finding in zip(term.steps, found, strict=True):
+                finding.state = "asked" if chain.undecided else "ours"
+                finding.steps = _steps(chain, bool(term.factors)) if chain.has_norm else ()
+                finding.reason, finding.scope = "; ".join(reasons(step)), self.scope
+
+    @property
+    def each(self) -> list[Finding]:
+        return [finding for found in self._by_term for finding in found]
+
+    def hear(self, outcome: Placement | Miss) -> None:
+        for index, found in enumerate(self._by_term):
+            for finding in found:
+                if isinstance(outcome, Placement):
+                    finding.state = "ours" if outcome.by_term[index] else "no sum"
+                elif isinstance(outcome, NoSum):
+                    finding.state = "no sum"
+                else:
+                    finding.state, finding.reason = "left", str(outcome)
+        self.on_answer()

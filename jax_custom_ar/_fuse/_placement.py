@@ -1,0 +1,91 @@
+"""Given where a chain's whole arrays lie: whether it has a sum, and what each device then does."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import jax
+
+from jax_custom_ar._base._axes import Axes
+from jax_custom_ar._fuse import _calls
+from jax_custom_ar._fuse.ir._graph import Miss, dtype, shape
+from jax_custom_ar._fuse.match import _split
+from jax_custom_ar._fuse.match._chains import Chain
+from jax_custom_ar._rules._sharding import Layout
+
+
+class NoSum(Miss):
+    """Each device computes its block of every term alone."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """Every device holds whole rows of each result, and `rows` says which.
+
+    Attributes:
+      values: the layout in which the call takes each of `chain.values`.
+      by_term: the axes that each term is summed over, and `axes` are all of them.
+    """
+
+    rows: Layout
+    values: tuple[Layout, ...]
+    by_term: tuple[Axes, ...]
+    axes: Axes
+    sizes: _split.Sizes
+
+    def results(self, chain: Chain) -> list[Layout]:
+        return [(*self.rows, ())[: len(shape(var))] for var in chain.results]
+
+
+def place(
+    chain: Chain, found: Sequence[Layout | None], result: Layout | None, sizes: _split.Sizes
+) -> Placement:
+    """`found` are the layouts of `chain.values`, and `result` is that of its first result."""
+    terms, _ = _calls.by_term(chain, found)
+    if result is None or any(layout is None for term in terms for layout in term):
+        raise Miss("its arrays are split unevenly, or over a part of a mesh axis")
+    whole, rows = shape(chain.residuals[0]), (*result[:-1], ())
+    values: list[Layout] = []
+    by_term: list[Axes] = []
+    for term, layouts in zip(chain.terms, terms, strict=True):
+        own = _split.reshaped(rows, whole, shape(term.step.outputs[0]), sizes)
+        wanted, axes = _split.place(term.step, layouts[: len(term.inputs)], own)
+        by_term.append(axes)
+        values += wanted
+        for factor in (shape(value) for _, value in term.factors):
+            by_row = math.prod(factor[:-1]) > 1
+            values.append(
+                _split.reshaped(rows, whole, factor, sizes) if by_row else ((),) * len(factor)
+            )
+    axes = tuple(axis for axis in sizes if any(axis in own for own in by_term))
+    if not axes:
+        raise NoSum("nothing that it adds up is split")
+    if result[-1] and not (chain.has_norm and set(result[-1]) <= set(axes)):
+        raise Miss(f"its result's columns are split over {result[-1]}")
+    for name in chain.operands:
+        values.append(() if name in _calls.SCALARS else ((),) if name in _calls.VECTORS else rows)
+    return Placement(result[:-1], tuple(values), tuple(by_term), axes, sizes)
+
+
+def by_types(chain: Chain) -> Placement:
+    """The placement over explicit axes."""
+    z = chain.residuals[0]
+    sizes = z.aval.sharding.mesh.shape  # type: ignore[attr-defined]
+    return place(chain, [*map(_split.typed, chain.values)], _split.typed(z), sizes)
+
+
+def on_device(job: _calls.Job, placement: Placement, *blocks: jax.Array) -> list[jax.Array | None]:
+    """The blocks of the chain's results, from those of its prepared values."""
+    chain = job.chain
+    *leading, columns = shape(chain.residuals[0])
+    counts = (_split.count(axes, placement.sizes) for axes in placement.rows)
+    rows = (*(size // count for size, count in zip(leading, counts, strict=True)), columns)
+    terms, operands = _calls.by_term(chain, blocks)
+    parts = []
+    for term, own, axes in zip(chain.terms, terms, placement.by_term, strict=True):
+        taken = len(term.inputs)
+        part = _calls.scaled(term, _split.part(term.step, own[:taken], axes), own[taken:], rows)
+        parts.append(_calls.on_first_rank(part, tuple(a for a in placement.axes if a not in axes)))
+    found = _calls.results(job, _calls.one_part(chain, parts), placement.axes, operands)
+    pairs = zip(found, chain.results, strict=True)
+    return [None if value is None else value.astype(dtype(var)) for value, var in pairs]

@@ -1,0 +1,283 @@
+"""Carries a chain across the edge of a `shard_map`.
+
+A body that ends in a `psum` instead returns each rank's part, stacked, and the sum is taken outside
+as if the partitioner had placed it. A body that starts by quantising each row takes the codes.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Var
+from jax.sharding import PartitionSpec
+
+from jax_custom_ar._base._axes import Axes, entry_axes
+from jax_custom_ar._fuse import _calls
+from jax_custom_ar._fuse.ir._graph import CAST, Graph, Miss, dtype, shape
+from jax_custom_ar._fuse.ir._program import Program, Step, Value, from_jaxpr
+from jax_custom_ar._fuse.ir._respell import respelled
+from jax_custom_ar._fuse.ir._run import run
+from jax_custom_ar._fuse.match._chains import Chain
+from jax_custom_ar._fuse.match._fp8 import LIMIT, ROWS_FILLED, find_fp8
+from jax_custom_ar._fuse.match._sums import Addition, addition, check_sum
+from jax_custom_ar._rules import _sharding
+from jax_custom_ar._rules._transposes import retype
+
+
+def _axes_of(spec: PartitionSpec) -> Axes:
+    return tuple(axis for entry in spec for axis in entry_axes(entry))
+
+
+def body_of(step: Step, training: bool) -> Program:
+    if step.body is not None:
+        return step.body
+    body = respelled(from_jaxpr(step.params["jaxpr"], training))
+    outer = frozenset(step.params["mesh"].manual_axes)
+    specs = zip(body.inputs, step.params["in_specs"], strict=True)
+    return body.replace(spread={var: outer.union(_axes_of(spec)) for var, spec in specs})
+
+
+def call(step: Step, body: Program, *args: Any) -> Any:
+    params = step.params
+    return jax.shard_map(
+        lambda *blocks: tuple(run(body, *blocks)),
+        mesh=params["mesh"],
+        in_specs=tuple(params["in_specs"]),
+        out_specs=tuple(params["out_specs"]),
+        axis_names=params["newly_manual_axes"],
+        check_vma=params["check_vma"],
+    )(*args)
+
+
+def _like(aval: Any, sizes: tuple[int, ...], kind: Any, spec: Any) -> Var:
+    sharding = aval.sharding.update(spec=PartitionSpec(*spec))
+    return Var(aval.update(shape=sizes, dtype=jnp.dtype(kind), sharding=sharding, weak_type=False))
+
+
+@dataclasses.dataclass
+class _Edited:
+    """A `shard_map` step, with new steps on either side."""
+
+    step: Step
+    body: Program
+    before: list[Step] = dataclasses.field(default_factory=list)
+    after: list[Step] = dataclasses.field(default_factory=list)
+
+    def _with_specs(self, name: str, specs: tuple[PartitionSpec, ...], **changes: Any) -> None:
+        params = self.step.params | {name: specs}
+        self.step = self.step.replace(eqn=self.step.eqn.replace(params=params), **changes)
+
+    def _give(self, inner: Step, outer: Var, spec: PartitionSpec) -> None:
+        body = self.body
+        self.body = body.replace(
+            steps=(*body.steps, inner), outputs=(*body.outputs, *inner.outputs)
+        )
+        specs = (*self.step.params["out_specs"], spec)
+        self._with_specs("out_specs", specs, outputs=(*self.step.outputs, outer))
+
+    def _drop(self, result: Var) -> None:
+        kept = [var is not result for var in self.step.outputs]
+
+        def rest(values: Any) -> tuple[Any, ...]:
+            return tuple(value for value, keep in zip(values, kept, strict=True) if keep)
+
+        self.body = self.body.replace(outputs=rest(self.body.outputs)).pruned()
+        self._with_specs(
+            "out_specs", rest(self.step.params["out_specs"]), outputs=rest(self.step.outputs)
+        )
+
+    def sum_outside(self, result: Var, inner: Var, found: Addition, spec: PartitionSpec) -> None:
+        psum, axes, graph = found.terms[-1].step, found.terms[0].axes, Graph(self.body)
+        inside, psum = psum, self.step.from_line_of(psum)
+        aval: Any = result.aval
+        chain = Chain(found.terms, found.dtype, {}, (inner,))
+
+        def stacked(*values: Any) -> jax.Array:
+            return _calls.written_part(chain, _calls.by_term(chain, values)[0])[None]
+
+        ranks = math.prod(self.step.params["mesh"].shape[axis] for axis in axes)
+        explicit = tuple(axis for axis in axes if axis in aval.sharding.mesh.explicit_axes)
+        parts = _like(
+            aval, (ranks, *aval.shape), found.dtype, (explicit or None, *aval.sharding.spec)
+        )
+        self._give(
+            inside.made_up("parts", stacked, chain.values, Var(inner.aval)),
+            parts,
+            PartitionSpec(axes, *spec),
+        )
+        total = _like(aval, aval.shape, found.dtype, aval.sharding.spec)
+        self.after.append(
+            psum.made_up(
+                "reduce_sum",
+                partial(jax.lax.reduce_sum, axes=(0,)),
+                [parts],
+                total,
+                axes=(0,),
+                psum=inside,
+            )
+        )
+        for other, add in reversed(found.others):
+            vector = graph.vector(other, aval.shape[-1])
+            if vector is not None and graph.same_over(
+                vector, set(self.step.params["newly_manual_axes"])
+            ):
+                given = _like(aval, aval.shape[-1:], dtype(other), [None])
+                export = partial(_as, given.aval, aval.shape[-1:])
+                self._give(
+                    add.made_up("bias", export, [vector], Var(other.aval)), given, PartitionSpec()
+                )
+            else:
+                given = _like(aval, aval.shape, dtype(other), aval.sharding.spec)
+                self._give(
+                    add.made_up(
+                        "rest", partial(_as, other.aval, shape(inner)), [other], Var(other.aval)
+                    ),
+                    given,
+                    spec,
+                )
+            total = self._cast(
+                psum, total, _like(aval, aval.shape, dtype(other), aval.sharding.spec)
+            )
+            added = Var(total.aval)
+            self.after.append(psum.made_up("add", _add, [total, given], added))
+            total = added
+        self._cast(psum, total, result)
+        self._drop(result)
+
+    def _cast(self, like: Step, value: Var, to: Var) -> Var:
+        self.after.append(like.made_up(CAST, lambda x: x.astype(dtype(to)), [value], to))
+        return to
+
+    def quantise_outside(self, index: int, codes: Var, largest: Var) -> Var:
+        """Returns the codes outside."""
+        y, spec, like = self.step.inputs[index], self.step.params["in_specs"][index], self.step
+        aval: Any = y.aval
+        rows = aval.sharding.spec[:-1]
+
+        def add(
+            name: str, call: Any, inputs: list[Value], sizes: Any, kind: Any, **params: Any
+        ) -> Var:
+            made = _like(aval, sizes, kind, (*rows, None)[: len(sizes)])
+            self.before.append(like.made_up(name, call, inputs, made, **params))
+            return made
+
+        magnitude = add("abs", jnp.abs, [y], aval.shape, aval.dtype)
+        top = add(
+            "reduce_max",
+            partial(jnp.max, axis=-1),
+            [magnitude],
+            aval.shape[:-1],
+            aval.dtype,
+            axes=(aval.ndim - 1,),
+        )
+        filled = add(ROWS_FILLED, _filled, [y, top], aval.shape, dtype(codes))
+        given = {codes: (filled, spec), largest: (top, PartitionSpec(*spec[: aval.ndim - 1]))}
+        inputs = []
+        for outer, to in given.values():
+            placed = partial(_sharding.reshard, mesh=aval.sharding.mesh, layout=to)
+            inputs.append(Var(outer.aval))
+            self.before.append(like.made_up("copy", placed, [outer], inputs[-1]))
+        inner = [Var(var.aval) for var in given]
+        makers = {var: step for step in self.body.steps for var in step.outputs}
+        casts = [
+            makers[v].made_up(CAST, partial(retype, like=v.aval), [new], v)
+            for new, v in zip(inner, given, strict=True)
+        ]
+        steps = (
+            *casts,
+            *(step for step in self.body.steps if given.keys().isdisjoint(step.outputs)),
+        )
+        self.body = self.body.replace(inputs=(*self.body.inputs, *inner), steps=steps).pruned()
+        specs = (*self.step.params["in_specs"], *(to for _, to in given.values()))
+        self._with_specs("in_specs", specs, inputs=(*self.step.inputs, *inputs))
+        return filled
+
+
+def _as(aval: Any, sizes: tuple[int, ...], x: Any) -> jax.Array:
+    x = jnp.asarray(x, aval.dtype)
+    return x.reshape(sizes) if x.size == math.prod(sizes) else jnp.broadcast_to(x, sizes)
+
+
+def _add(total: jax.Array, other: jax.Array) -> jax.Array:
+    return total + jax.lax.broadcast_to_rank(other, total.ndim)
+
+
+def _filled(y: jax.Array, largest: jax.Array) -> jax.Array:
+    scale = largest.astype(jnp.float32)[..., None] / LIMIT
+    scaled = y.astype(jnp.float32) / jnp.where(scale == 0, 1, scale)
+    return jnp.clip(scaled, -LIMIT, LIMIT).astype(jnp.float8_e4m3fn)
+
+
+def _sums_at_the_end(step: Step, graph: Graph) -> Iterator[tuple[Var, Var, Addition, Any]]:
+    outputs = graph.program.outputs
+    for result, inner, spec in zip(step.outputs, outputs, step.params["out_specs"], strict=True):
+        if not isinstance(inner, Var) or graph.users[inner] or sum(v is inner for v in outputs) > 1:
+            continue
+        found = addition(graph, inner)
+        if not found or not found.terms[0].written or _axes_of(spec[len(shape(inner)) - 1 :]):
+            continue
+        axes = set(found.terms[0].axes)
+        try:
+            for term in found.terms:
+                check_sum(term)
+        except Miss:
+            continue
+        named = any(
+            s.name == "name"
+            for s in graph.between((v for t in found.terms for v in t.values), [inner]).steps
+            if s.checkpoints
+        )
+        if (
+            axes <= step.params["newly_manual_axes"]
+            and axes.isdisjoint(_axes_of(spec))
+            and not named
+        ):
+            yield result, inner, found, spec
+
+
+def _casts_at_the_start(step: Step, graph: Graph) -> Iterator[tuple[int, Var, Var]]:
+    for index, (y, spec) in enumerate(
+        zip(graph.program.inputs, step.params["in_specs"], strict=True)
+    ):
+        try:
+            fp8 = find_fp8(graph, [y]) if len(shape(y)) > 1 else None
+        except Miss:
+            continue
+        if fp8 and fp8.largest is not None and not _axes_of(spec[len(shape(y)) - 1 :]):
+            yield index, fp8.codes, fp8.largest
+
+
+def opened(
+    program: Program, training: bool, wanted: Callable[[object], bool]
+) -> tuple[Program, dict[Var, object]]:
+    """The program with those edges opened that are `wanted`, by a key that stands for each.
+
+    Also returns the key that goes with each new sum's result, and with each new array of codes.
+    """
+    steps: list[Step] = []
+    keys: dict[Var, object] = {}
+    for step in program.steps:
+        if step.name != "shard_map":
+            steps.append(step)
+            continue
+        body = body_of(step, training)
+        edited, graph = _Edited(step, body), Graph(body)
+        for result, *rest in _sums_at_the_end(step, graph):
+            if wanted(result):
+                first = len(edited.after)
+                edited.sum_outside(result, *rest)
+                keys[edited.after[first].outputs[0]] = result
+        for index, *inner in () if training else _casts_at_the_start(step, graph):
+            if wanted((step, index)):
+                keys[edited.quantise_outside(index, *inner)] = step, index
+        changed = edited.before or edited.after
+        steps += [
+            *edited.before,
+            edited.step.replace(body=edited.body) if changed else step,
+            *edited.after,
+        ]
+    return program.replace(steps=tuple(steps)), keys

@@ -1,0 +1,307 @@
+"""Joins sums, norms and FP8 casts into chains that one call computes."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Var
+
+from jax_custom_ar._fuse.ir._graph import (
+    ADDS,
+    CAST,
+    Graph,
+    Miss,
+    dtype,
+    holds,
+    is_reshape,
+    is_rounding,
+    shape,
+)
+from jax_custom_ar._fuse.ir._program import Program, Step, Value, free_axes, variables
+from jax_custom_ar._fuse.match import _split
+from jax_custom_ar._fuse.match._fp8 import Fp8, find_fp8
+from jax_custom_ar._fuse.match._norms import Norm, Weight, find_norms
+from jax_custom_ar._fuse.match._sums import Addition, Term, addition, check_sum, name_operands
+from jax_custom_ar._rules._transposes import varying
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Chain:
+    """One call, which gives `residuals`, `norms` and the results of `fp8`.
+
+    With no norm it is a plain all-reduce, and its `operands` are added afterwards.
+
+    Attributes:
+      dtype: of the ranks' parts.
+      options: the call's keywords that are not arrays.
+      apart: whether the sum has another user, and so is a call of its own.
+    """
+
+    terms: tuple[Term, ...]
+    dtype: Any
+    operands: dict[str, Value]
+    residuals: tuple[Var, ...]
+    norms: tuple[Var, ...] = ()
+    options: dict[str, Any] | None = None
+    fp8: Fp8 | None = None
+    apart: bool = False
+    notes: tuple[str, ...] = ()
+
+    def replace(self, **changes: Any) -> "Chain":
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def has_norm(self) -> bool:
+        return self.options is not None
+
+    @property
+    def written(self) -> bool:
+        return self.terms[0].written
+
+    @property
+    def undecided(self) -> bool:
+        """Whether only XLA's partitioner will know if there is a sum."""
+        return not self.written and free_axes(self.residuals[0].aval)[1]
+
+    @property
+    def sums(self) -> list[Step]:
+        return list(dict.fromkeys(step for term in self.terms for step in term.steps))
+
+    @property
+    def values(self) -> tuple[Value, ...]:
+        """What the call takes."""
+        return (*(value for term in self.terms for value in term.values), *self.operands.values())
+
+    @property
+    def results(self) -> tuple[Var, ...]:
+        return self.residuals + self.norms + (self.fp8.results if self.fp8 else ())
+
+    def anchor(self, graph: Graph) -> Step:
+        """The step in whose place the call goes."""
+        step = graph.maker(self.residuals[0])
+        assert step is not None
+        return step
+
+    def original(self, graph: Graph) -> Program:
+        return graph.between(self.values, self.results)
+
+
+def check_derivative(graph: Graph, chain: Chain) -> None:
+    """Raises if the backward pass would then save, recompute or exchange more than it did."""
+    steps = chain.original(graph).steps
+    if any(step.name == "name" for step in steps):
+        raise Miss("a checkpoint's policy may save one of its named values")
+    scopes = {
+        step.checkpoints
+        for step in steps
+        if step in chain.sums or {*step.outputs} & {*chain.results}
+    }
+    if len(scopes) > 1:
+        raise Miss("it crosses the edge of a checkpoint")
+    for term in chain.terms:
+        step = term.step
+        for policy in filter(None, (checkpoint.policy for checkpoint in step.checkpoints)):
+            if step.call is None:
+                saved = policy(step.eqn.primitive, *(v.aval for v in step.inputs), **step.params)
+                if saved is not False and saved is not jax.ad_checkpoint.Recompute:
+                    raise Miss("a checkpoint's policy saves the sum")
+        if chain.undecided and (term.factors or "pre_weight" in chain.operands):
+            raise Miss("its derivative needs the sum itself")
+
+
+class _Finder:
+    def __init__(self, graph: Graph, training: bool, check: Callable[[Chain], None]) -> None:
+        self.graph, self.training, self.check = graph, training, check
+        self.flaws: dict[Var, str] = {}
+        self.norms = list(find_norms(graph, self.flaws))
+        self.weighted = {
+            y: (n, w) for n in self.norms for w, results in n.results.items() if w for y in results
+        }
+
+    def _check_operand(self, chain: Chain, name: str, value: Value) -> None:
+        term = chain.terms[0]
+        if term.written and (axes := varying(value.aval).intersection(term.axes)):
+            raise Miss(
+                f"the {name} varies over {min(map(repr, axes))}, so the ranks' results differ"
+            )
+        anchor = chain.anchor(self.graph)
+        late = not self.graph.ready_before(anchor, value)
+        if late or (chain.apart and term.step in self.graph.needed_after(term.step, [value])):
+            raise Miss(f"the {name} depends on this sum, a later one or a side effect")
+
+    def _with_operand(self, chain: Chain, name: str, value: Value) -> Chain:
+        self._check_operand(chain, name, value)
+        return chain.replace(operands=chain.operands | {name: value})
+
+    def _with_fp8(self, chain: Chain, norms: list[Var]) -> Chain:
+        try:
+            # The call's codes have no derivative, and the cast's have.
+            fp8 = None if self.training else find_fp8(self.graph, norms)
+            if fp8 and fp8.scale is not None:
+                chain = self._with_operand(chain, "scale", fp8.scale)
+            return chain.replace(fp8=fp8)
+        except Miss as miss:
+            return chain.replace(notes=(*chain.notes, f"the FP8 cast stays: {miss}"))
+
+    def _firsts(self, values: list[Var]) -> tuple[Var, ...]:
+        """Those of `values` that are not just a cast of another. The casts stay as they are."""
+        steps = {value: self.graph.maker(value) for value in values}
+        return tuple(
+            value
+            for value, step in steps.items()
+            if not (step and is_rounding(step) and step.inputs[0] in values)
+        )
+
+    def _to_norm(self, start: Chain, norm: Norm, weight: Weight | None) -> Chain:
+        chain, results = start, norm.results[weight]
+        options: dict[str, Any] = {}
+        if weight:
+            chain = self._with_operand(chain, "weight", weight.vector)
+            options = {"weight_offset": weight.offset, "round_before_weight": weight.rounded_before}
+        if isinstance(norm.eps, float):
+            options["eps"] = norm.eps
+        else:
+            chain = self._with_operand(chain, "eps", norm.eps)
+        chain = self._with_fp8(chain, results)
+        norms = self._firsts([y for y in results if holds(chain.dtype, dtype(y))])
+        if not norms and not chain.fp8:
+            norms, options["norm_dtype"] = self._firsts(results), jnp.float32
+        return chain.replace(norms=norms, options=options)
+
+    def finish(
+        self, found: Addition, operands: dict[str, Value], norm: Norm, stream: Var, total: Var
+    ) -> Chain:
+        """The chain from `found`, which makes `total`, to the furthest result that a call gives."""
+        for term in found.terms:
+            check_sum(term)
+        kept = dtype(operands["residual"]) if "residual" in operands else found.dtype
+        # The norm may read a rounded copy of a float32 stream, and the call returns the stream.
+        both = stream is not norm.z and jnp.float32 in (kept, found.dtype)
+        if stream is not norm.z and not both and not self.graph.has_one_use(stream):
+            raise Miss("the sum is also used before it is rounded")
+        shared = any(
+            not self.graph.has_one_use(t.step.outputs[0]) and t.step.outputs[0] is not total
+            for t in found.terms
+        )
+        start = Chain(found.terms, found.dtype, {}, (stream,) * both + (norm.z,), apart=shared)
+        if shared and found.terms[0].factors:
+            raise Miss("the sum has another user")
+        if start.written and _split.typed(norm.z)[-1]:
+            raise Miss("another mesh axis splits its columns")
+        for name, value in operands.items():
+            start = self._with_operand(start, name, value)
+        flaws: list[Miss] = []
+        for weight in sorted(norm.results, key=lambda weight: weight is None):
+            try:
+                notes = tuple(f"the weight stays: {flaw}" for flaw in flaws[:1])
+                chain = self._to_norm(start.replace(notes=notes), norm, weight)
+            except Miss as miss:
+                flaws.append(miss)
+                continue
+            if self.training:
+                check_derivative(self.graph, chain)
+            self.check(chain)
+            return chain
+        raise flaws[0]
+
+    def stream(self, z: Var) -> Var:
+        """The wider value that `z` is a rounded copy of, or else `z`."""
+        cast = self.graph.maker(z, CAST)
+        wide = variables([self.graph.origin(cast.inputs[0])]) if cast else []
+        return wide[0] if wide and shape(wide[0]) == shape(z) and self.graph.maker(wide[0]) else z
+
+    def sandwich(self, norm: Norm) -> Chain | None:
+        """`norm(residual + norm(sum))`, as in Gemma 2, if the two norms have the same settings."""
+        graph, stream = self.graph, self.stream(norm.z)
+        add = graph.maker(stream, *ADDS)
+        for inner, residual in (add.inputs, add.inputs[::-1]) if add else ():
+            normed = graph.behind(
+                inner, lambda s: is_rounding(s) and s.outputs[0] not in self.weighted
+            )
+            if not isinstance(normed, Var) or normed not in self.weighted:
+                continue
+            first, weight = self.weighted[normed]
+            found = addition(graph, first.z)
+            if not found or first.eps != norm.eps or shape(first.z) != shape(norm.z):
+                continue
+            try:
+                operands = name_operands(graph, found, first.z)
+                if "residual" in operands or not holds(found.dtype, dtype(normed)):
+                    continue
+                operands |= {"pre_weight": weight.vector, "residual": graph.origin(residual)}
+                chain = self.finish(found, operands, norm, stream, first.z)
+            except Miss:
+                continue  # The first norm gets a chain of its own, or the reason for none.
+            last = [(chain.options or {}).get(k) for k in ("weight_offset", "round_before_weight")]
+            if last == [weight.offset, weight.rounded_before] and self._is_closed(chain):
+                return chain
+        return None
+
+    def _is_closed(self, chain: Chain) -> bool:
+        """Whether nothing outside the chain uses what lies between its sums and its residual."""
+        steps = self.graph.between(chain.values, chain.residuals[:1]).steps
+        inner = {var for step in chain.sums for var in step.outputs}
+        for step in steps:
+            if not inner.isdisjoint(variables(step.inputs)):
+                inner.update(step.outputs)
+        inner -= set(chain.residuals)
+        users = {user for var in inner for user in self.graph.users[var]}
+        return users <= set(steps) and inner.isdisjoint(self.graph.outputs)
+
+    def chains(self, reasons: dict[Step, str]) -> Iterator[Chain]:
+        yield from filter(None, map(self.sandwich, self.norms))
+        for norm in self.norms:
+            stream = self.stream(norm.z)
+            found = addition(self.graph, stream) or addition(self.graph, stream, shared=True)
+            try:
+                if found:
+                    yield self.finish(
+                        found, name_operands(self.graph, found, norm.z), norm, stream, stream
+                    )
+            except Miss as miss:
+                for term in found.terms if found else ():
+                    for step in term.steps:
+                        reasons.setdefault(step, str(miss))
+
+
+def find_chains(
+    graph: Graph, training: bool, check: Callable[[Chain], None], edge: str
+) -> tuple[list[Chain], Callable[[Step], str]]:
+    """The chains that end in a norm, and a function that says why another sum has none.
+
+    Args:
+      check: raises `Miss` for a chain that no call can stand in for.
+      edge: names what the program is the body of.
+    """
+    finder, chains = _Finder(graph, training, check), []
+    reasons: dict[Step, str] = {}
+    taken: set[Step | Var] = set()
+    for chain in finder.chains(reasons):
+        if taken.isdisjoint(claims := (*chain.sums, *chain.results)):
+            chains.append(chain)
+            taken.update(claims)
+
+    def why_not(step: Step) -> str:
+        return reasons.get(step) or _dead_end(graph, step, finder.flaws, edge, taken)
+
+    return chains, why_not
+
+
+def _dead_end(graph: Graph, start: Step, flaws: dict[Var, str], edge: str, taken: set[Any]) -> str:
+    """Why no norm was found after the sum `start`."""
+    reached, blockers = list(start.outputs), []
+    for value in reached:
+        if value in flaws:
+            return flaws[value]
+        if value in taken:
+            return "it is added to another sum, whose call takes it as the residual"
+        for step in graph.users[value]:
+            if not (is_rounding(step) or is_reshape(step) or step.name in ADDS):
+                blockers.append(step.eqn.primitive.name)
+            elif step.outputs[0] not in reached:
+                reached.append(step.outputs[0])
+    if not graph.outputs.isdisjoint(reached):
+        return f"the sum leaves {edge} before any RMSNorm"
+    return f"the sum goes into {', '.join(dict.fromkeys(blockers))}, and not into an RMSNorm"

@@ -1,0 +1,147 @@
+"""Finds a cast of the norm to float8_e4m3fn, with one given scale or one for each row."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+
+import jax.numpy as jnp
+from jax.extend.core import Var
+
+from jax_custom_ar._fuse.ir._graph import CAST, Graph, Miss, dtype, is_rounding, shape
+from jax_custom_ar._fuse.ir._program import Step, Value, variables
+from jax_custom_ar._fuse.match._norms import keeps_rows
+
+LIMIT = 448.0
+ROWS_FILLED = "codes for each row"  # a made-up step, on the norm and its rows' largest magnitudes
+# A floor on a row's largest magnitude that is under this only keeps a row of zeros from NaN.
+_NEGLIGIBLE = 2.0**-24
+_NO_CLIP = "it does not follow a clip to -448..448, where the kernel saturates"
+_ON_THE_WAY = ("mul", "div", "max", "min", "clamp")
+
+
+@dataclasses.dataclass(frozen=True)
+class Fp8:
+    """`codes` is the norm divided by `scale`, or multiplied by it if `inverse`.
+
+    With `largest`, each row's largest magnitude, every row is instead scaled to fill the format.
+    """
+
+    codes: Var
+    scale: Value | None = None
+    inverse: bool = False
+    largest: Var | None = None
+
+    @property
+    def results(self) -> tuple[Var, ...]:
+        return (self.codes,) if self.largest is None else (self.codes, self.largest)
+
+
+def _casts_after(graph: Graph, values: Sequence[Var]) -> list[Step]:
+    pending, casts = list(values), set()
+    seen = set(pending)
+    while pending:
+        for step in graph.users[pending.pop()]:
+            if step.name in (CAST, ROWS_FILLED) and dtype(step.outputs[0]) == jnp.float8_e4m3fn:
+                casts.add(step)
+            elif (is_rounding(step) or step.name in _ON_THE_WAY) and step.outputs[0] not in seen:
+                seen.add(step.outputs[0])
+                pending.append(step.outputs[0])
+    return sorted(casts, key=graph.position.__getitem__)
+
+
+def _unclipped(graph: Graph, value: Value) -> tuple[Value, bool]:
+    """What was clipped, and whether that was to the format's range. Raises if to another."""
+    bounds: dict[str, float | None] = {}
+    while step := graph.maker(value := graph.behind(value, is_rounding), "max", "min", "clamp"):
+        if step.name == "clamp" and not bounds:
+            low, value, high = step.inputs
+            bounds = {"max": graph.constant(low), "min": graph.constant(high)}
+        elif (
+            step.name in bounds or step.name == "clamp" or not (parts := graph.split_constant(step))
+        ):
+            break
+        else:
+            value, bounds[step.name] = parts
+    if bounds and bounds != {"max": -LIMIT, "min": LIMIT}:
+        raise Miss(_NO_CLIP)
+    return value, bool(bounds)
+
+
+def _unless_zero(graph: Graph, step: Step) -> Value | None:
+    """The `s` of `s + (s == 0)` or `where(s == 0, 1, s)`."""
+    if step.name == "add":
+        kept, test = step.inputs[0], graph.behind(step.inputs[1], lambda s: s.name == CAST)
+    elif step.name == "select_n" and graph.constant(step.inputs[-1]):
+        test, kept = step.inputs[:2]
+    else:
+        return None
+    equal = graph.maker(test, "eq")
+    parts = graph.split_constant(equal) if equal else None
+    return (
+        kept if parts and parts[1] == 0 and graph.origin(parts[0]) is graph.origin(kept) else None
+    )
+
+
+def _row_scale(
+    graph: Graph, value: Value, is_norm: Callable[[Value], bool]
+) -> tuple[Var, int, float] | None:
+    """`value` as `largest ** power * factor`, where `largest` is each row's largest magnitude."""
+    step = graph.maker(graph.behind(value, keeps_rows))
+    if step is None:
+        return None
+    if step.name == "reduce_max":
+        magnitude = graph.maker(graph.behind(step.inputs[0], is_rounding), "abs")
+        last = tuple(step.params["axes"]) == (len(shape(step.inputs[0])) - 1,)
+        fits = magnitude and last and is_norm(magnitude.inputs[0])
+        return (step.outputs[0], 1, 1.0) if fits else None
+    if (guarded := _unless_zero(graph, step)) is not None:
+        return _row_scale(graph, guarded, is_norm)
+    parts = graph.split_constant(step) if step.name in ("mul", "div", "max") else None
+    if not parts or not parts[1] or not (found := _row_scale(graph, parts[0], is_norm)):
+        return None
+    (largest, power, factor), number = found, parts[1]
+    if step.name == "max":
+        return found if power == 1 and factor > 0 and number / factor <= _NEGLIGIBLE else None
+    if step.name == "mul":
+        return largest, power, factor * number
+    if parts[0] is step.inputs[0]:
+        return largest, power, factor / number
+    return largest, -power, number / factor
+
+
+def find_fp8(graph: Graph, norms: Sequence[Var]) -> Fp8 | None:
+    """The first FP8 cast of any of `norms`, which are equal. Raises if it is not the kernel's."""
+    casts = _casts_after(graph, norms)
+    if not casts:
+        return None
+    codes = casts[0].outputs[0]
+    if shape(codes) != shape(norms[0]):
+        raise Miss("it is of a broadcast of the norm")
+
+    def is_norm(value: Value) -> bool:
+        value = graph.behind(value, lambda step: is_rounding(step) and step.outputs[0] not in norms)
+        return isinstance(value, Var) and value in norms
+
+    if casts[0].name == ROWS_FILLED and is_norm(casts[0].inputs[0]):
+        return Fp8(codes, largest=variables(casts[0].inputs)[1])
+    scaled, clipped = _unclipped(graph, casts[0].inputs[0])
+    given = Fp8(codes) if is_norm(scaled) else None
+    step = graph.maker(scaled, "mul", "div")
+    for norm, other in [step.inputs] + [step.inputs[::-1]] * (step.name == "mul") if step else []:
+        if step is None or not is_norm(norm):
+            continue
+        inverse = step.name == "mul"
+        if found := _row_scale(graph, other, is_norm):
+            largest, power, factor = found
+            gain = factor if inverse else 1 / factor
+            if power == (-1 if inverse else 1) and math.isclose(gain, LIMIT, rel_tol=1e-6):
+                return Fp8(codes, largest=largest)
+        if (scale := graph.scalar(other)) is not None:
+            given = Fp8(codes, scale, inverse)
+    if given is None:
+        raise Miss(
+            "the norm is not scaled by one scalar, or each row by its largest magnitude / 448"
+        )
+    if not clipped:
+        raise Miss(_NO_CLIP)
+    return given

@@ -1,0 +1,226 @@
+"""Takes a value apart into sums over ranks, a bias and a residual."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax.extend.core import Var
+
+from jax_custom_ar._call._arguments import FLOATS
+from jax_custom_ar._fuse.ir._graph import (
+    ADDS,
+    Graph,
+    Miss,
+    dtype,
+    holds,
+    is_reshape,
+    is_rounding,
+    shape,
+)
+from jax_custom_ar._fuse.ir._program import PSUMS, Step, Value
+from jax_custom_ar._fuse.match import _split
+
+
+@dataclasses.dataclass(frozen=True)
+class Term:
+    """One sum over ranks, and what multiplies it afterwards. A rank can multiply its part first.
+
+    Attributes:
+      steps: a `psum` after any others that it continues, or a step that the partitioner may split.
+      factors: "mul" or "div", and a scalar or one number for each column or each row.
+      dtype: in which its parts are exchanged.
+    """
+
+    steps: tuple[Step, ...]
+    inputs: tuple[Value, ...]
+    dtype: Any
+    factors: tuple[tuple[str, Value], ...] = ()
+
+    @classmethod
+    def of(cls, graph: Graph, step: Step) -> "Term":
+        steps = [step]
+        while step.name in PSUMS and graph.has_one_use(x := steps[0].inputs[0]):
+            inner = graph.maker(x, *PSUMS)
+            if not inner or {*inner.params["axes"]} & {a for s in steps for a in s.params["axes"]}:
+                break
+            steps.insert(0, inner)
+        inputs = steps[0].inputs if step.name in PSUMS else _split.inputs(graph, step)
+        return cls(tuple(steps), inputs, dtype(step.outputs[0]))
+
+    @property
+    def step(self) -> Step:
+        return self.steps[-1]
+
+    @property
+    def written(self) -> bool:
+        """Whether the program has a `psum`, and did not leave the sum to the partitioner."""
+        return self.step.name in PSUMS
+
+    @property
+    def axes(self) -> tuple[Any, ...]:
+        """Those of a `psum`. Once `vmap` has put the ranks in a dimension, this is that."""
+        return tuple(axis for step in self.steps for axis in step.params["axes"])
+
+    @property
+    def ranks(self) -> Any:
+        """Equal for terms that one exchange can sum."""
+        if not self.written:
+            return None
+        sizes = [shape(self.inputs[0])[axis] for axis in self.axes if isinstance(axis, int)]
+        return frozenset(self.axes), *sizes
+
+    @property
+    def values(self) -> tuple[Value, ...]:
+        return (*self.inputs, *(value for _, value in self.factors))
+
+
+@dataclasses.dataclass(frozen=True)
+class Addition:
+    """`terms` plus `others`. Each of those comes with the step that adds it, outermost first."""
+
+    terms: tuple[Term, ...]
+    others: tuple[tuple[Value, Step], ...] = ()
+
+    @property
+    def dtype(self) -> Any:
+        dtypes = {term.dtype for term in self.terms}
+        return dtypes.pop() if len(dtypes) == 1 else jnp.dtype(jnp.float32)
+
+
+def is_sum(step: Step) -> bool:
+    return step.name in PSUMS or _split.may_be_split(step)
+
+
+def _is_factor(graph: Graph, value: Value, scaled: Value, terms: Sequence[Term]) -> bool:
+    sizes, whole = shape(value), shape(scaled)
+    by_column = sizes[-1:] == whole[-1:] == (math.prod(sizes),)
+    spread = math.prod(sizes) == 1 or by_column or sizes == (*whole[:-1], 1)
+    written = (step for term in terms if term.written for step in term.steps)
+    return spread and all(graph.same_on_all_ranks(value, psum) for psum in written)
+
+
+def _walk(
+    graph: Graph, value: Value, whole: Value, takes: Callable[[Term], bool], shared: bool
+) -> Addition | None:
+    step = graph.maker(value)
+    if step is None or not shape(value):
+        return None
+    if is_sum(step):
+        term = Term.of(graph, step)
+        alone = value is whole or graph.has_one_use(value) or (shared and term.written)
+        fits = term.written or shape(value)[-1] == shape(whole)[-1]
+        return Addition((term,)) if alone and fits and takes(term) else None
+    if value is not whole and not graph.has_one_use(value):
+        return None
+
+    def inside(inner: Value) -> Addition | None:
+        same = is_reshape(step) or shape(inner) == shape(value)
+        return _walk(graph, inner, whole, takes, shared) if same else None
+
+    if is_rounding(step) or is_reshape(step):
+        return inside(step.inputs[0])
+    if step.name in ADDS:
+        sides = [(inner, inside(inner)) for inner in step.inputs]
+        found = [addition for _, addition in sides if addition]
+        others = [(inner, step) for inner, addition in sides if not addition]
+        if not found or (others and shape(value) != shape(whole)):
+            return None
+        terms = tuple(term for addition in found for term in addition.terms)
+        return Addition(terms, (*others, *(other for a in found for other in a.others)))
+    if step.name in ("mul", "div") and shape(value)[-1] == shape(whole)[-1]:
+        for inner, factor in [step.inputs] + [step.inputs[::-1]] * (step.name == "mul"):
+            sums = inside(inner) if inner is not factor else None
+            if sums and not sums.others and _is_factor(graph, factor, value, sums.terms):
+                return Addition(tuple(_scaled(term, step, factor) for term in sums.terms))
+    return None
+
+
+def _scaled(term: Term, step: Step, factor: Value) -> Term:
+    # A part that is scaled in float32 may no longer fit float16.
+    narrow = term.dtype == jnp.float16 and dtype(step.outputs[0]) != jnp.float16
+    wide = jnp.dtype(jnp.float32) if narrow else term.dtype
+    return dataclasses.replace(term, dtype=wide, factors=(*term.factors, (step.name, factor)))
+
+
+def addition(graph: Graph, value: Value, shared: bool = False) -> Addition | None:
+    """`value` as sums that nothing else uses, plus the rest. `shared` allows any `psum`.
+
+    Of sums over different ranks the latest are taken, and the earlier are part of the rest.
+    """
+    found = _walk(graph, value, value, lambda _: True, shared)
+    if found is None:
+        return None
+    latest = max(found.terms, key=lambda term: (term.written, graph.position[term.step]))
+    if shared:
+        return _walk(graph, value, value, lambda term: term.step is latest.step, shared)
+    return _walk(graph, value, value, lambda term: term.ranks == latest.ranks, shared)
+
+
+def check_sum(term: Term) -> None:
+    """Raises unless `all_reduce` computes this sum."""
+    x = term.inputs[0]
+    if term.dtype not in FLOATS:
+        raise Miss(f"it sums {term.dtype}; the kernels sum bfloat16, float16 and float32")
+    sizes = shape(term.step.outputs[0])
+    if not all(isinstance(size, int) for size in sizes):
+        raise Miss(f"the shape {sizes} is symbolic")
+    if math.prod(sizes) == 0:
+        raise Miss("it is empty")
+    if not term.written:
+        return
+    if any(step.params.get("axis_index_groups") is not None for step in term.steps):
+        raise Miss("it has axis_index_groups; use a mesh axis for the groups")
+    stacked = any(isinstance(axis, int) for axis in term.axes)
+    if not term.axes or (stacked and len(term.axes) > 1):
+        raise Miss(f"it is over {term.axes}; a vmap axis can be summed only on its own")
+    mesh = x.aval.sharding.mesh  # type: ignore[attr-defined]
+    if stacked and mesh.size > 1 and not mesh.manual_axes:
+        raise Miss("its vmap ranks are spread over a mesh; use shard_map")
+
+
+def name_operands(graph: Graph, found: Addition, z: Value) -> dict[str, Value]:
+    """Says which of the other values is the residual and which the bias."""
+    named: dict[str, Value] = {}
+
+    def is_whole(value: Value) -> bool:
+        return shape(graph.behind(value, _spreads)) == shape(z)
+
+    # With one row a bias looks like a residual, so the outermost of equals is the residual.
+    for other, add in sorted(found.others, key=lambda pair: not is_whole(pair[0])):
+        vector = graph.vector(other, shape(z)[-1])
+        fits_bias = vector is not None and holds(found.dtype, dtype(add.outputs[0]))
+        if (
+            vector is not None
+            and fits_bias
+            and "bias" not in named
+            and (named or not is_whole(other))
+        ):
+            named["bias"] = vector
+        elif "residual" not in named:
+            named["residual"] = graph.origin(other)
+        elif vector is not None and "bias" not in named:
+            raise Miss("the bias is added in a wider dtype than the sum, which the call rounds to")
+        else:
+            raise Miss("two arrays are added to the sum; add them to each other first")
+    return named
+
+
+def _spreads(step: Step) -> bool:
+    return is_rounding(step) or step.name == "broadcast_in_dim"
+
+
+def total(graph: Graph, step: Step) -> tuple[Var, Addition]:
+    """The furthest value that takes the sum `step` together with others, and its terms."""
+    value = step.outputs[0]
+    best = value, Addition((Term.of(graph, step),))
+    while graph.has_one_use(value):
+        (user,) = graph.users[value]
+        if not (user.name in ADDS or is_rounding(user) or is_reshape(user)):
+            break
+        value = user.outputs[0]
+        found = addition(graph, value)
+        if found and len(found.terms) > len(best[1].terms):
+            best = (value, found) if any(term.step is step for term in found.terms) else best
+    return best

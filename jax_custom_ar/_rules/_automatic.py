@@ -1,0 +1,65 @@
+"""A call beside automatic mesh axes: each device runs the kernel on the rows that XLA gives it."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+from jax.interpreters import mlir
+
+from jax_custom_ar._call._call import Call
+from jax_custom_ar._call._quant import swizzle
+from jax_custom_ar._peers._places import Target
+from jax_custom_ar._planner._route import Place
+from jax_custom_ar._rules import _partitioner
+from jax_custom_ar._rules._primitives import bind
+from jax_custom_ar._rules._sharding import Layout
+
+
+def _row_dimensions(call: Call, operands: dict[str, Any]) -> tuple[dict[str, range], range]:
+    """The dimensions that devices may share out: each operand's, and every result's."""
+    if call.ranks.shard_residual:
+        return {}, range(0)  # A rank's share is defined on all of the rows.
+    if not call.keeps_rows:
+        return {"x": range(operands["x"].ndim)}, range(operands["x"].ndim)
+    rows = range(len(call.source.shape(operands)) - 1)
+    return call.source.row_dimensions(operands) | {"residual": rows}, rows
+
+
+def lower(
+    ctx: mlir.LoweringRuleContext, args: Sequence[Any], call: Call, target: Target, place: Place
+) -> Any:
+    if call.quant and call.quant.swizzled:
+        # Swizzled scales interleave the rows of all devices, so they are laid out afterwards.
+        linear = call.quantised(call.quant.linear())
+
+        def then_swizzle(*arrays: jax.Array) -> list[jax.Array]:
+            results = bind(linear, dict(zip(call.operands, arrays, strict=True)))
+            return [swizzle(a) if name == "scales" else a for name, a in results.items()]
+
+        return mlir.lower_fun(then_swizzle, multiple_results=True)(ctx, *args)
+
+    operands = dict(zip(call.operands, ctx.avals_in, strict=True))
+    own, rows = _row_dimensions(call, operands)
+
+    def ties(aval: Any, dims: range) -> list[Hashable]:
+        return [dims.index(d) if d in dims else None for d in range(aval.ndim)]
+
+    operand_ties = [ties(aval, own.get(name, range(0))) for name, aval in operands.items()]
+    result_ties = [ties(aval, rows) for aval in ctx.avals_out]
+
+    def on_blocks(*blocks: jax.Array) -> list[jax.Array]:
+        return [*bind(call, dict(zip(call.operands, blocks, strict=True))).values()]
+
+    def choose(_: Any, results: list[Layout | None]) -> _partitioner.Blocks:
+        split = dict[Hashable, Any](zip(rows, results[0] or (), strict=False))
+
+        def layouts(side: list[list[Hashable]]) -> list[Layout]:
+            return [tuple(split.get(tie, ()) for tie in array) for array in side]
+
+        return _partitioner.Blocks(on_blocks, layouts(operand_ties), layouts(result_ties))
+
+    assert target.mesh is not None
+    both = operand_ties, result_ties
+    return _partitioner.emit(
+        ctx, args, target.mesh, target.manual_axes, both, choose, (call, both, place)
+    )
