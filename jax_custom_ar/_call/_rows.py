@@ -25,11 +25,13 @@ def gather_ranks(x: jax.Array, axes: Axes) -> jax.Array:
     dtype = parts.dtype
     if dtype.itemsize == 1 and jnp.issubdtype(dtype, jnp.floating):
         parts = parts.view(jnp.uint8)
-    for axis in reversed(axes):
-        typed = axis in manual and _compat.check_vma.value
-        if typed and axis not in jax.typeof(parts).manual_axis_type.varying:
-            parts = lax.pcast(parts, axis, to="varying")
-        parts = lax.all_gather(parts, axis, tiled=True, to="invarying" if typed else "varying")
+    # One collective serves mesh axes, but a `vmap` axis must be gathered on its own.
+    for group in [axes] if set(axes) <= set(manual) else [(axis,) for axis in reversed(axes)]:
+        typed = set(group) <= set(manual) and _compat.check_vma.value
+        same = tuple(a for a in group if a not in jax.typeof(parts).manual_axis_type.varying)
+        if typed and same:
+            parts = lax.pcast(parts, same, to="varying")
+        parts = lax.all_gather(parts, group, tiled=True, to="invarying" if typed else "varying")
     return (parts if parts.dtype == dtype else parts.view(dtype)).astype(x.dtype)
 
 

@@ -10,7 +10,7 @@ from jax_custom_ar._fuse._findings import SCOPE, Finding
 
 _PSUM = re.compile(r"\bpsum\w*$")
 _BY_PLAN = "the plan gives this message to XLA's psum; explain says why"
-_UNKNOWN = "it sums the result of {}, which is no product or look-up that an RMSNorm follows"
+_UNKNOWN = "it comes from {}, which is no psum, and no product or look-up before an RMSNorm"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,7 +12,7 @@ from jax.extend.core import Var
 from jax_custom_ar._fuse import _placement, _scans, _shard_maps
 from jax_custom_ar._fuse._findings import Finding, Findings
 from jax_custom_ar._fuse._splice import Splice, with_our_backward_sums
-from jax_custom_ar._fuse.ir._graph import PLACEMENTS, Graph, shape
+from jax_custom_ar._fuse.ir._graph import Graph, Miss, mesh
 from jax_custom_ar._fuse.ir._program import (
     PSUMS,
     Program,
@@ -24,7 +24,6 @@ from jax_custom_ar._fuse.ir._program import (
 )
 from jax_custom_ar._fuse.ir._respell import respelled
 from jax_custom_ar._fuse.ir._run import apply, run
-from jax_custom_ar._fuse.match import _split
 from jax_custom_ar._fuse.match._chains import Chain, find_chains
 from jax_custom_ar._fuse.match._lone import find_lone_sums
 from jax_custom_ar._fuse.match._sums import is_sum
@@ -46,6 +45,7 @@ class Rewritten:
     program: Program
     chains: list[Findings] = dataclasses.field(default_factory=list)
     left: list[Finding] = dataclasses.field(default_factory=list)
+    twins: dict[Var, Var] = dataclasses.field(default_factory=dict)  # that no chain of it makes
 
     def include(self, inner: "Rewritten") -> None:
         self.chains += inner.chains
@@ -85,18 +85,10 @@ def _axes(chain: Chain) -> object:
     """Those of the chain's sum, or None if only XLA will know. Raises if it has no call."""
     if chain.written:
         return chain.terms[0].ranks
+    same = chain.results + chain.values * chain.undecided
+    if len({mesh(value) for value in same if not mesh(value).empty}) > 1:
+        raise Miss("its mesh axes change between automatic and explicit")
     return None if chain.undecided else _placement.by_types(chain).axes
-
-
-def _splits_columns(program: Program, like: Var) -> bool:
-    """Whether types or a constraint say that the hidden axis of values such as `like` is split."""
-    placed = (step for step in program.steps if step.name in PLACEMENTS)
-    specs = (
-        getattr(s.params.get("sharding"), "spec", ())
-        for s in placed
-        if shape(s.outputs[0]) == shape(like)
-    )
-    return bool(_split.typed(like)[-1]) or any(any(spec[len(shape(like)) - 1 :]) for spec in specs)
 
 
 class Rewriter:
@@ -152,57 +144,34 @@ class Rewriter:
 
     def _scan(self, step: Step, outer: Rewritten) -> None:
         inner = self._enter_all(respelled(from_jaxpr(step.params["jaxpr"], self._training)))
-        scan, graph = _scans.Scan.of(step, inner.program), Graph(outer.program)
-        swaps: dict[Step, list[Step]] = {}
-        after: list[Step] = []
-        moved: dict[Var, _scans.Carry] = {}
-        # The backward pass would have to save a carried norm beside the layer's input.
-        recomputed = any(s.checkpoints or s.name == "name" for s in scan.steps) and self._training
-        for head in (
-            _scans.heads(scan, self._training) if step.params["length"] and not recomputed else ()
-        ):
-            end = _scans.ending(scan, head, graph)
-            trial, carries = _scans.rotated(scan, head, end)
-            made = {*variables(carry.output for carry in carries.values())}
-            if any(not made.isdisjoint(chain.results) for chain in self._chains(trial.body, "")[1]):
-                scan, moved = trial, carries
-                for var, own in end.results.items() if end else ():
-                    maker = graph.maker(var)
-                    assert maker is not None
-                    swaps[maker] = []
-                    after.append(step.made_up("copy", lambda x: x, [carries[own].last], var))
-                early = graph.needed_after(step, end.slices.values()) if end else []
-                swaps |= {s: [] for s in early}
-                scan = scan.replace(
-                    before=(*(s.replace(checkpoints=step.checkpoints) for s in early), *scan.before)
-                )
-                break
-        used = _swapped(outer.program, swaps | {step: [step, *after]}).used()
-        scan, twins = self._with_twins(scan.without_unused(used) if moved else scan, moved)
-        inner.program = scan.body
+        scan = self._rotated(_scans.Scan.of(step, inner.program), Graph(outer.program))
+        used = _swapped(outer.program, scan.replacing | {step: [step, *scan.after]}).used()
+        scan = scan.without_unused(used)
+        graph, chains, _ = self._chains(scan.body, "")
+        scan, twins = _scans.with_twins(scan, graph, chains)
+        leaving = {var: twin for var, twin in scan.outside_of(twins).items() if var in used}
+        inner.program, inner.twins = scan.body, inner.twins | twins
         carried = [(c.input, c.output) for c in scan.carries if isinstance(c.output, Var)]
-        inner = self._fuse(
-            inner, "its scan", twins, carried, [carry.input for carry in moved.values()]
-        )
-        outer.include(inner)
+        outer.include(self._fuse(inner, "its scan", carried, scan.early))
         if inner.chains:
-            scan = scan.replace(steps=inner.program.steps).without_unused(used)
-            outer.program = _swapped(outer.program, swaps | {step: [*scan.outside(), *after]})
+            scan = scan.replace(steps=inner.program.steps).without_unused(
+                {*used, *leaving.values()}
+            )
+            outer.program = _swapped(outer.program, scan.replacing | {step: scan.outside()})
+            outer.twins |= leaving
 
-    def _with_twins(
-        self, scan: _scans.Scan, moved: Collection[Var]
-    ) -> tuple[_scans.Scan, dict[Var, Var]]:
-        body = scan.body
-        graph, chains = self._chains(body, "")[:2]
-        chains = [chain for chain in chains if not chain.written]
-        made = {var for chain in chains for var in chain.residuals + chain.norms}
-        carried = [
-            carry.input
-            for carry in scan.carries
-            if graph.origin(carry.output) in variables(made) and _splits_columns(body, carry.input)
-        ]
-        operands = variables(value for chain in chains for value in chain.operands.values())
-        return scan.with_twins(carried, [var for var in operands if len(shape(var)) == 1])
+    def _rotated(self, scan: _scans.Scan, outer: Graph) -> _scans.Scan:
+        """The scan with a norm an iteration early, if a sum then joins it."""
+        # The backward pass would have to save a carried norm beside the layer's input.
+        recomputed = self._training and any(s.checkpoints or s.name == "name" for s in scan.steps)
+        if recomputed or not scan.step.params["length"]:
+            return scan
+        for head in _scans.heads(scan, self._training):
+            moved = _scans.rotated(scan, head, outer)
+            made = variables(c.output for c in moved.carries if c.input in moved.early)
+            if any(not {*made}.isdisjoint(c.results) for c in self._chains(moved.body, "")[1]):
+                return moved
+        return scan
 
     def _chains(
         self, program: Program, edge: str
@@ -222,14 +191,14 @@ class Rewriter:
         self,
         found: Rewritten,
         edge: str,
-        twins: dict[Var, Var] | None = None,
         carries: Collection[tuple[Var, Var]] = (),
         carried_norms: Collection[Var] = (),
     ) -> Rewritten:
         graph, chains, why_not = self._chains(found.program, edge)
-        fused = {step for chain in chains if not chain.apart for step in chain.sums}
+        fused = {step for chain in chains for step in chain.sums}
         lone, why_left = find_lone_sums(graph, fused, self._training, _axes, carries)
         apart = {chain.terms[0].step: chain for chain in chains if chain.apart}
+        lone += [Chain(c.terms, c.dtype, {}, step.outputs) for step, c in apart.items()]
         made_late = {made for carried, made in carries if carried in carried_norms}
 
         def notes(chain: Chain, step: Step) -> list[str]:
@@ -257,9 +226,7 @@ class Rewriter:
             reasons = dict.fromkeys(filter(None, (why_not(step), why_left.get(step))))
             found.left.append(Finding.of(step, "; ".join(reasons)))
 
-        program = Splice(
-            graph, findings, self._strategy, self._training, dict(twins or {})
-        ).program()
+        program = Splice(graph, findings, self._strategy, self._training, found.twins).program()
         if self._training:
             written = [chain for chain in chains if chain.written]
             norms = {y: chain.terms[0].axes for chain in written for y in chain.norms}

@@ -7,6 +7,7 @@ iteration's is the model's final norm, if that has the same form.
 
 import dataclasses
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -17,12 +18,16 @@ from jax import lax
 from jax.extend.core import Var
 
 from jax_custom_ar._base import _compat
+from jax_custom_ar._fuse._either import with_whole_columns
 from jax_custom_ar._fuse._whole_arrays import widening
-from jax_custom_ar._fuse.ir._graph import ADDS, Graph, Miss, dtype, is_rounding, shape
+from jax_custom_ar._fuse.ir._graph import ADDS, PLACEMENTS, Graph, Miss, dtype, is_rounding, shape
 from jax_custom_ar._fuse.ir._program import Program, Step, Value, may_sum, renamed, variables
 from jax_custom_ar._fuse.ir._run import run
+from jax_custom_ar._fuse.match._chains import Chain
 from jax_custom_ar._fuse.match._fp8 import find_fp8
 from jax_custom_ar._fuse.match._norms import Norm, Weight, find_norms
+from jax_custom_ar._fuse.match._split import typed
+from jax_custom_ar._rules._transposes import varying
 
 # What a norm reads of each layer's parameters is copied, so it may be at most this many rows.
 _ROWS_COPIED = 4
@@ -40,7 +45,8 @@ class Carry:
 class Scan:
     """A scan, and the steps around it. `constants` and `slices` give each input's value outside.
 
-    `stacked` gives the body's output for each of the scan's other results.
+    `stacked` gives the body's output for each of the scan's other results. `replacing` holds the steps
+    outside whose work is now done here, and `early` the carries that were the body's own values.
     """
 
     step: Step
@@ -51,6 +57,9 @@ class Scan:
     slices: dict[Var, Value]
     stacked: dict[Var, Value]
     before: tuple[Step, ...] = ()
+    after: tuple[Step, ...] = ()
+    replacing: dict[Step, list[Step]] = dataclasses.field(default_factory=dict)
+    early: tuple[Var, ...] = ()
 
     @classmethod
     def of(cls, step: Step, body: Program) -> "Scan":
@@ -91,7 +100,11 @@ class Scan:
         inputs = (*self.constants.values(), *(c.first for c in self.carries), *self.slices.values())
         outputs = (*(carry.last for carry in self.carries), *self.stacked)
         call = partial(self._call, self.body)
-        return [*self.before, self.step.replace(inputs=inputs, outputs=outputs, call=call)]
+        return [
+            *self.before,
+            self.step.replace(inputs=inputs, outputs=outputs, call=call),
+            *self.after,
+        ]
 
     def _call(self, body: Program, *args: Any) -> list[Any]:
         start, count = len(self.constants), len(self.carries)
@@ -105,28 +118,43 @@ class Scan:
         carry, stacked = lax.scan(iteration, first, slices, **options)
         return [*carry, *stacked]
 
-    def with_twins(
-        self, carried: Sequence[Var], sliced: Sequence[Var]
-    ) -> tuple["Scan", dict[Var, Var]]:
-        """Also passes each of these inputs with whole columns. Returns their twins too."""
-        scan, twins = self, {}
-        for carry in (carry for carry in self.carries if carry.input in carried):
-            first, output = widening(carry.first, self.step), widening(carry.output, self.step)
-            (made,), output = output.outputs, output.replace(checkpoints=())
-            twins[carry.input] = Var(made.aval)
-            twin = Carry(first.outputs[0], twins[carry.input], made, Var(made.aval))
-            scan = scan.replace(
-                before=(*scan.before, first),
-                steps=(*scan.steps, output),
-                carries=(*scan.carries, twin),
-            )
-        for var in (var for var in self.slices if var in sliced):
-            whole = widening(self.slices[var], self.step)
-            twins[var] = Var(widening(var, self.step).outputs[0].aval)
-            scan = scan.replace(
-                before=(*scan.before, whole), slices=scan.slices | {twins[var]: whole.outputs[0]}
-            )
-        return scan, twins
+    def outside_of(self, twins: dict[Var, Var]) -> dict[Var, Var]:
+        """The twins of the scan's results, from those of its carries."""
+        last = {carry.input: carry.last for carry in self.carries}
+        joined = {step.inputs[0]: step.outputs[0] for step in self.after}
+        return {joined.get(last[v], last[v]): last[twin] for v, twin in twins.items() if v in last}
+
+
+def _splits_columns(body: Program, like: Var) -> bool:
+    """Whether types or a constraint say that the hidden axis of values such as `like` is split."""
+    placed = (s for s in body.steps if s.name in PLACEMENTS and shape(s.outputs[0]) == shape(like))
+    specs = (getattr(step.params.get("sharding"), "spec", ()) for step in placed)
+    return bool(typed(like)[-1]) or any(any(spec[len(shape(like)) - 1 :]) for spec in specs)
+
+
+def with_twins(scan: Scan, body: Graph, chains: Sequence[Chain]) -> tuple[Scan, dict[Var, Var]]:
+    """Also passes what `chains` read and give with whole columns, and returns those twins."""
+    chains = [chain for chain in chains if not chain.written]
+    made = {var for chain in chains for var in chain.residuals + chain.norms}
+    read = {*variables(value for chain in chains for value in chain.operands.values())}
+    twins, like = {}, scan.step.replace(checkpoints=())
+    before, steps, carries, slices = [*scan.before], [*scan.steps], [*scan.carries], {**scan.slices}
+    for carry in scan.carries:
+        is_result = not made.isdisjoint(variables([body.origin(carry.output)]))
+        if is_result and _splits_columns(body.program, carry.input):
+            before.append(widening(carry.first, scan.step))
+            steps.append(widening(carry.output, like))
+            (first,), (output,) = before[-1].outputs, steps[-1].outputs
+            twins[carry.input] = Var(output.aval)
+            carries.append(Carry(first, twins[carry.input], output, Var(output.aval)))
+    for var, stacked in scan.slices.items():
+        if var in read and len(shape(var)) == 1:
+            before.append(widening(stacked, scan.step))
+            twins[var] = Var(with_whole_columns(var.aval))
+            slices[twins[var]] = before[-1].outputs[0]
+    return scan.replace(
+        before=(*before,), steps=(*steps,), carries=(*carries,), slices=slices
+    ), twins
 
 
 @dataclasses.dataclass(frozen=True)
@@ -185,57 +213,59 @@ class Ending:
     slices: dict[Var, Value]  # its weight, for the slice that is the head's
 
 
-def ending(scan: Scan, head: Head, outer: Graph) -> Ending | None:
-    inner = Graph(scan.body)
+def _final_weight(scan: Scan, ours: Weight, theirs: Weight, outer: Graph) -> bool:
+    """Whether `theirs`, after the scan, can take the place of the slice that is `ours`."""
+    a, b = ours.vector, theirs.vector
+    forms = [
+        (w.offset, w.rounded_before, dtype(w.vector), typed(w.vector)[-1], varying(w.vector.aval))
+        for w in (ours, theirs)
+    ]
+    sliced = isinstance(a, Var) and a in scan.slices
+    return sliced and forms[0] == forms[1] and outer.ready_before(scan.step, b)
+
+
+def _ending(scan: Scan, head: Head, outer: Graph) -> Ending:
     last = {carry.input: carry.last for carry in scan.carries}
-    parts = {last[var] for var in variables(_added(inner, head.norm.z))}
+    parts = Counter(last[var] for var in variables(_added(Graph(scan.body), head.norm.z)))
     own = [y for y in head.results if y in head.norm.results[head.weight]]
     for norm in find_norms(outer, {}):
-        if {*variables(_added(outer, norm.z))} != parts or len(_added(outer, norm.z)) != len(parts):
+        added, weight = _added(outer, norm.z), min(norm.results, key=lambda w: w is None)
+        same_rows = len(added) == parts.total() and Counter(variables(added)) == parts
+        if not same_rows or not isinstance(norm.eps, float) or norm.eps != head.norm.eps:
             continue
-        if not isinstance(norm.eps, float) or norm.eps != head.norm.eps:
-            continue
-        weight = min(norm.results, key=lambda weight: weight is None)
-        slices: dict[Var, Value] = {}
-        if weight and head.weight:
-            ours, theirs = head.weight.vector, weight.vector
-            same = dataclasses.replace(weight, vector=ours).__dict__ == head.weight.__dict__
-            if (
-                not isinstance(ours, Var)
-                or ours not in scan.slices
-                or not same
-                or ours.aval != theirs.aval
-            ):
-                continue
-            if outer.needed_after(scan.step, [theirs]) and not outer.ready_before(
-                scan.step, theirs
-            ):
-                continue
-            slices = {ours: theirs}
+        slices: dict[Any, Value] = {}
+        if weight and head.weight and _final_weight(scan, head.weight, weight, outer):
+            slices = {head.weight.vector: weight.vector}
         elif weight or head.weight:
             continue
-        theirs_read = _read_results(outer, norm, weight)
-        results = {y: v for y in theirs_read for v in own if y.aval == v.aval}
-        if len(parts) > 1 and norm.z.aval == head.norm.z.aval:
+        results = {
+            y: v for y in _read_results(outer, norm, weight) for v in own if y.aval == v.aval
+        }
+        if len(added) > 1 and norm.z.aval == head.norm.z.aval:
             results[norm.z] = head.norm.z
-        if results:
-            return Ending(results, slices)
-    return None
+        return Ending(results, slices)
+    return Ending({}, {})
 
 
 def _ahead(reverse: bool, stacked: jax.Array, final: jax.Array | None = None) -> jax.Array:
     """Each iteration's slice, one iteration early. The last iteration gets `final`."""
-    end = (stacked[-1:] if reverse else stacked[:1]) if final is None else final[None]
+    end = (
+        (stacked[-1:] if reverse else stacked[:1])
+        if final is None
+        else final.reshape(1, *stacked.shape[1:])
+    )
     return jnp.concatenate([end, stacked[:-1]] if reverse else [stacked[1:], end])
 
 
-def rotated(scan: Scan, head: Head, end: Ending | None) -> tuple[Scan, dict[Var, Carry]]:
-    """The scan with `head` an iteration early, and the carry that holds each of its results."""
-    reverse, like = scan.step.params["reverse"], scan.step
+def rotated(scan: Scan, head: Head, outer: Graph) -> Scan:
+    """The scan with `head` an iteration early. `outer` is the program that it is a step of."""
+    reverse, like, end = scan.step.params["reverse"], scan.step, _ending(scan, head, outer)
+    hoisted = outer.needed_after(like, end.slices.values())
     read = {var for step in head.steps for var in variables(step.inputs)}
     first: dict[Var, Value] = scan.constants | {c.input: c.first for c in scan.carries}
     following: dict[Var, Value] = {carry.input: carry.output for carry in scan.carries}
-    before, slices = list(scan.before), dict(scan.slices)
+    before = [step.replace(checkpoints=like.checkpoints) for step in hoisted]
+    slices = dict(scan.slices)
     for var in (var for var in scan.known if var in read):
         first[var] = Var(var.aval)
         before.append(
@@ -243,7 +273,7 @@ def rotated(scan: Scan, head: Head, end: Ending | None) -> tuple[Scan, dict[Var,
         )  # type: ignore[arg-type]
     for var, stacked in ((var, v) for var, v in scan.slices.items() if var in read):
         one, ahead, sliced = Var(var.aval), Var(stacked.aval), Var(var.aval)
-        final = [end.slices[var]] if end and var in end.slices else []
+        final = [end.slices[var]] if var in end.slices else []
         before.append(
             like.made_up("first slice", lambda xs: xs[-1 if reverse else 0], [stacked], one)
         )
@@ -253,10 +283,15 @@ def rotated(scan: Scan, head: Head, end: Ending | None) -> tuple[Scan, dict[Var,
     tail = renamed(head.steps, following, checkpoints=())
     carries = {var: Carry(first[var], var, following[var], Var(var.aval)) for var in head.results}
     steps = [step for step in scan.steps if carries.keys().isdisjoint(step.outputs)]
-    moved = scan.replace(
+    after = [
+        like.made_up("copy", lambda x: x, [carries[v].last], y) for y, v in end.results.items()
+    ]
+    return scan.replace(
         steps=(*steps, *tail),
         carries=(*scan.carries, *carries.values()),
         slices=slices,
         before=tuple(before),
+        after=tuple(after),
+        replacing={step: [] for step in (*hoisted, *map(outer.maker, end.results))},
+        early=head.results,
     )
-    return moved, carries

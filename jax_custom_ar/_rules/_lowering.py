@@ -39,7 +39,11 @@ def target_of(ctx: mlir.LoweringRuleContext, gpu: bool) -> Target:
     )
     if mesh is not None and devices:
         mesh = Mesh(np.reshape(devices, mesh.axis_sizes), mesh.axis_names)
-    return Target(gpu, mesh, devices=getattr(context, "num_devices", 1), at_hand=at_hand)
+    count = getattr(context, "num_devices", 1)
+    if mesh is None:
+        typed = (aval.sharding.mesh for aval in ctx.avals_in)  # type: ignore[attr-defined]
+        mesh = next((mesh for mesh in typed if mesh.size == count > 1), None)
+    return Target(gpu, mesh, devices=count, at_hand=at_hand)
 
 
 def _lower(gpu: bool, ctx: mlir.LoweringRuleContext, *args: Any, call: Call) -> Any:

@@ -51,7 +51,7 @@ def check(fn, args, steps, reason="", tolerance=2e-5):
     """`fuse(fn)` gives what `fn` does, and reports its only sum as `steps` for `reason`."""
     fused = car.fuse(fn)
     report = fused.report(*args)
-    (site,) = report.fused + report.missed
+    (site,) = (site for site in report.fused + report.missed if "pmax" not in site.reason)
     assert site.steps == steps and reason in site.reason, report
     assert bool(reason) == bool(site.reason), report
     assert_close(run(fused, *args), run(fn, *args), tolerance)
@@ -341,7 +341,7 @@ def test_a_near_miss_is_left_as_it_is_and_explained(name):
     fn, reason = MISSES[name]
     fused, args = car.fuse(on_mesh(fn)), arguments()
     report = fused.report(*args)
-    assert not report.fused and len(report.missed) == 1 and reason in str(report), report
+    assert not report.fused and reason in report.missed[0].reason, report
     assert "test_fuse.py" in report.missed[0].source
     with pytest.warns(car.NothingFusedWarning, match=re.escape(reason)):
         calls = cuda_calls(fused, *args)

@@ -187,7 +187,7 @@ def from_jaxpr(jaxpr: Any, training: bool, outermost: bool = False) -> Program:
     lone_jit = [eqn.primitive.name for eqn in _open(jaxpr).eqns] == ["jit"]
     keeps_jits = outermost and (lone_jit or _compat.is_eager())
 
-    def add(closed: Any, args: Sequence[Value], scope: Any, within: tuple) -> list[Value]:
+    def add(closed: Any, args: Sequence[Value], caller: Any, within: tuple) -> list[Value]:
         body = _open(closed)
         names: dict[Var, Value] = dict(zip(body.invars, args, strict=True))
         for var, constant in zip(body.constvars, getattr(closed, "consts", ()), strict=True):
@@ -198,7 +198,11 @@ def from_jaxpr(jaxpr: Any, training: bool, outermost: bool = False) -> Program:
             return [names[value] if isinstance(value, Var) else value for value in values]
 
         for eqn in body.eqns:
-            source = eqn.source_info.replace(name_stack=scope + eqn.source_info.name_stack)
+            source = eqn.source_info
+            # What JAX's own jitted functions hold has no line of the user's.
+            if eqn.primitive.name in SPLITTABLE and not source_info_util.summarize(source):
+                source = source.replace(traceback=caller.traceback)
+            source = source.replace(name_stack=caller.name_stack + source.name_stack)
             inner = _body(eqn, training)
             outputs: Sequence[Value]
             if inner is None or (keeps_jits and eqn.primitive.name == "jit" and may_sum(eqn)):
@@ -210,12 +214,12 @@ def from_jaxpr(jaxpr: Any, training: bool, outermost: bool = False) -> Program:
                 inside = within
                 if eqn.primitive.name == "remat2" and training:
                     inside += (Checkpoint(eqn.params["policy"], eqn.params["prevent_cse"]),)
-                outputs = add(inner, read(eqn.invars), source.name_stack, inside)
+                outputs = add(inner, read(eqn.invars), source, inside)
             names.update(zip(eqn.outvars, outputs, strict=True))
         return read(body.outvars)
 
     inputs = tuple(Var(var.aval) for var in _open(jaxpr).invars)
-    outputs = add(jaxpr, inputs, source_info_util.new_name_stack(), ())
+    outputs = add(jaxpr, inputs, source_info_util.new_source_info(), ())
     if outermost:
         own = tuple(constants)[: len(jaxpr.consts)]
         inputs, constants = own + inputs, {v: c for v, c in constants.items() if v not in own}
