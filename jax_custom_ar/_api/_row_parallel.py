@@ -96,7 +96,6 @@ def _row_parallel(
         block = [n // _size(mesh, entry) for n, entry in zip(shape, kept, strict=False)]
         return results | {"residual": results["residual"].reshape(*block, shape[-1])}
 
-    arrays = arrays | {"a": _sharding.connecting(arrays["a"], call.axes, call.ranks.strategy)}
     # With every axis manual a rank knows its id, which the kernel needs.
     return _sharding.map_rows(one_device, call, arrays, mesh, rows, layouts, mesh.axis_names)
 

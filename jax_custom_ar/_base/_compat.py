@@ -11,6 +11,7 @@ from jax._src import core as _core
 from jax._src import custom_partitioning_sharding_rule as _rules
 from jax._src import dispatch as _dispatch
 from jax._src import distributed as _distributed
+from jax._src import mesh as _mesh
 from jax._src import pjit as _pjit
 from jax._src import sharding_impls as _shardings
 from jax._src import xla_bridge as _xla_bridge
@@ -22,6 +23,7 @@ NamedAxisEffect = _core.NamedAxisEffect
 SPMDAxisContext = _shardings.SPMDAxisContext
 check_vma = _config._check_vma
 compile_when_eager = _dispatch.simple_impl
+concrete_mesh = _mesh.get_concrete_mesh
 fancy_primitive_batchers = _batching.fancy_primitive_batchers
 is_eager = _core.trace_state_clean
 lowering_needs_devices = _dispatch.prim_requires_devices_during_lowering.add

@@ -33,7 +33,8 @@ class Job:
 
     chain: Chain
     strategy: str
-    keep_norm: bool = True
+    keep_norm: bool
+    training: bool
 
 
 def by_term(chain: Chain, values: Sequence[Any]) -> tuple[list[list[Any]], dict[str, Any]]:

@@ -5,6 +5,8 @@ import re
 
 import jax
 
+from jax_custom_ar._fuse._findings import SCOPE_PATTERN
+
 _SUMS = ("all-reduce", "reduce-scatter")
 _COLLECTIVE = re.compile(
     r"= (?P<type>.+?) (?P<kind>all-reduce|reduce-scatter|all-gather|all-to-all|collective-permute)"
@@ -62,13 +64,15 @@ def collectives(text: str) -> list[Collective]:
         arrays = re.findall(r"(\w+)(\[[\d,]*\])", types)
         return ", ".join(_DTYPES.get(dtype, dtype) + sizes for dtype, sizes in arrays)
 
-    return [
-        Collective(
-            m["kind"] or "ours", readable(m["type"] or ""), _field(line, "op_name"), source(line)
-        )
-        for line in text.splitlines()
-        if (m := _COLLECTIVE.search(line))
-    ]
+    found = []
+    for line in text.splitlines():
+        if match := _COLLECTIVE.search(line):
+            name = _field(line, "op_name")
+            # Off GPUs our call gathers the ranks' parts. XLA spells its own gathers with a hyphen.
+            stands_in = SCOPE_PATTERN.search(name) and re.match(r"\s*(ROOT )?%all_gather", line)
+            kind = "ours" if stands_in else match["kind"] or "ours"
+            found.append(Collective(kind, readable(match["type"] or ""), name, source(line)))
+    return found
 
 
 def each_collective(lowered: jax.stages.Lowered) -> list[Collective]:

@@ -51,8 +51,15 @@ class Either:
         chain = self.job.chain
         terms = [(_split.described(t.step), [name for name, _ in t.factors]) for t in chain.terms]
         fp8 = chain.fp8 and (chain.fp8.inverse, chain.fp8.largest is None)
-        counts = len(chain.residuals), len(chain.norms), self.job.keep_norm
-        call = [*chain.operands], chain.options, chain.dtype, fp8, self.job.strategy
+        counts = len(chain.residuals), len(chain.norms), self.job.keep_norm, self.job.training
+        call = (
+            [*chain.operands],
+            chain.options,
+            chain.dtype,
+            chain.multiplied,
+            fp8,
+            self.job.strategy,
+        )
         return f"Either{(self.label, terms, call, counts, self.outputs)}"
 
     def declined(self, miss: Miss, old: Sequence[Any]) -> list[Any]:
@@ -66,7 +73,9 @@ def _choose(
     chain = either.job.chain
     old = len(chain.results)
     try:
-        placement = _placement.place(chain, operands[old:], operands[0], sizes)
+        placement = _placement.place(
+            chain, operands[old:], operands[:old], sizes, either.job.training
+        )
     except Miss as miss:
         return either.declined(miss, range(old))
     either.tell(placement)
@@ -140,10 +149,22 @@ def _batch(args: Sequence[Any], dims: Sequence[Any], *, either: Either) -> Any:
     return either.declined(Miss(reason), args), [dims[index] for index, _ in either.outputs]
 
 
-either_p = Primitive("fused_or_not")
-either_p.multiple_results = True
-either_p.def_impl(_eagerly)
-either_p.def_abstract_eval(_types)
-batching.primitive_batchers[either_p] = _batch
-_compat.lowering_needs_devices(either_p)
-_lowering.define(either_p, _lower)
+def _primitive(name: str) -> Primitive:
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_impl(_eagerly)
+    primitive.def_abstract_eval(_types)
+    batching.primitive_batchers[primitive] = _batch
+    _lowering.define(primitive, _lower)
+    return primitive
+
+
+_either_p = _primitive("fused_or_not")
+# Where types name no mesh, this one has lowering show it. JAX then allows the program only one.
+_untyped_p = _primitive("fused_or_not_untyped")
+_compat.lowering_needs_devices(_untyped_p)
+
+
+def bind(either: Either, *args: Any) -> list[Any]:
+    untyped = all(jax.typeof(arg).sharding.mesh.empty for arg in args)
+    return (_untyped_p if untyped else _either_p).bind(*args, either=either)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import re
 from collections.abc import Callable, Sequence
 from typing import Literal
 
@@ -13,7 +14,7 @@ from jax_custom_ar._fuse.ir._program import PSUMS, Step
 from jax_custom_ar._fuse.match._chains import Chain
 
 _scopes = itertools.count()
-SCOPE = "fuse_"
+SCOPE_PATTERN = re.compile(r"\bfuse_\d+\b")
 
 
 @dataclasses.dataclass
@@ -54,7 +55,7 @@ class Findings:
     """Those of one chain. `label` tells it from the other chains of its program."""
 
     def __init__(self, chain: Chain, label: str, reasons: Callable[[Step], Sequence[str]]) -> None:
-        self.label, self.scope = label, f"{SCOPE}{next(_scopes)}"
+        self.label, self.scope = label, f"fuse_{next(_scopes)}"
         self.on_answer: Callable[[], None] = lambda: None
         self._by_term = [[Finding.of(step) for step in term.steps] for term in chain.terms]
         for term, found in zip(chain.terms, self._by_term, strict=True):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import jax
 
@@ -37,12 +37,40 @@ class Placement:
         return [(*self.rows, ())[: len(shape(var))] for var in chain.results]
 
 
+def _check_columns(
+    chain: Chain,
+    operands: Iterable[Layout | None],
+    results: Sequence[Layout],
+    axes: Axes,
+    training: bool,
+) -> None:
+    """A call needs whole columns. Raises unless gathering them spares another collective."""
+    residual = results[len(chain.residuals) - 1][-1]
+    norm = results[len(chain.residuals)][-1] if chain.has_norm else ()
+    if not set(residual) <= set(axes) or (residual and not chain.has_norm):
+        raise Miss(f"its result's columns are split over {residual}")
+    gathers = any(layout is None or any(layout[-1:]) for layout in operands)
+    if training and (gathers or residual):
+        raise Miss("its columns are split, and its derivative needs them so")
+    if gathers and not (residual or (norm and chain.multiplied)):
+        raise Miss("its weights are split, and gathering them would spare no other collective")
+
+
 def place(
-    chain: Chain, found: Sequence[Layout | None], result: Layout | None, sizes: _split.Sizes
+    chain: Chain,
+    found: Sequence[Layout | None],
+    results: Sequence[Layout | None],
+    sizes: _split.Sizes,
+    training: bool,
 ) -> Placement:
-    """`found` are the layouts of `chain.values`, and `result` is that of its first result."""
-    terms, _ = _calls.by_term(chain, found)
-    if result is None or any(layout is None for term in terms for layout in term):
+    """`found` are the layouts of `chain.values`, and `results` those of `chain.results`."""
+    terms, operands = _calls.by_term(chain, found)
+    known, result = [layout for layout in results if layout is not None], results[0]
+    if (
+        result is None
+        or None in results
+        or any(layout is None for term in terms for layout in term)
+    ):
         raise Miss("its arrays are split unevenly, or over a part of a mesh axis")
     whole, rows = shape(chain.residuals[0]), (*result[:-1], ())
     values: list[Layout] = []
@@ -60,18 +88,23 @@ def place(
     axes = tuple(axis for axis in sizes if any(axis in own for own in by_term))
     if not axes:
         raise NoSum("nothing that it adds up is split")
-    if result[-1] and not (chain.has_norm and set(result[-1]) <= set(axes)):
-        raise Miss(f"its result's columns are split over {result[-1]}")
+    _check_columns(chain, operands.values(), known, axes, training)
     for name in chain.operands:
         values.append(() if name in _calls.SCALARS else ((),) if name in _calls.VECTORS else rows)
     return Placement(result[:-1], tuple(values), tuple(by_term), axes, sizes)
 
 
-def by_types(chain: Chain) -> Placement:
+def by_types(chain: Chain, training: bool) -> Placement:
     """The placement over explicit axes."""
     z = chain.residuals[0]
     sizes = z.aval.sharding.mesh.shape  # type: ignore[attr-defined]
-    return place(chain, [*map(_split.typed, chain.values)], _split.typed(z), sizes)
+    return place(
+        chain,
+        [*map(_split.typed, chain.values)],
+        [*map(_split.typed, chain.results)],
+        sizes,
+        training,
+    )
 
 
 def on_device(job: _calls.Job, placement: Placement, *blocks: jax.Array) -> list[jax.Array | None]:

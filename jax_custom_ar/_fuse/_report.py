@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from jax_custom_ar._fuse._compiled import Collective
-from jax_custom_ar._fuse._findings import SCOPE, Finding
+from jax_custom_ar._fuse._findings import SCOPE_PATTERN, Finding
 
 _PSUM = re.compile(r"\bpsum\w*$")
 _BY_PLAN = "the plan gives this message to XLA's psum; explain says why"
@@ -51,7 +51,7 @@ class Report:
     ) -> "Report":
         """Joins what tracing found to the sums that XLA has in the compiled program."""
         sums = [collective for collective in compiled if collective.is_sum]
-        scopes = {s for c in sums for s in re.findall(rf"{SCOPE}\d+", c.name)}
+        scopes = {s for c in sums for s in SCOPE_PATTERN.findall(c.name)}
         ours = {finding.scope for finding in findings if finding.state == "ours"}
         sites = []
         for finding in findings:
@@ -68,7 +68,7 @@ class Report:
         written = {finding.source for finding in findings if finding.written}
         for c in sums:
             listed = c.source in written and _PSUM.search(c.name)
-            if not listed and ours.isdisjoint(re.findall(rf"{SCOPE}\d+", c.name)):
+            if not listed and ours.isdisjoint(SCOPE_PATTERN.findall(c.name)):
                 primitive = c.name.rpartition("/")[2]
                 sites.append(
                     Site(c.source, c.type, (), reasons.get(c.source) or _UNKNOWN.format(primitive))

@@ -81,16 +81,6 @@ def _with_bodies(step: Step, bodies: dict[str, list[Rewritten]], *args: Any) -> 
     return apply(step, args, **params)
 
 
-def _axes(chain: Chain) -> object:
-    """Those of the chain's sum, or None if only XLA will know. Raises if it has no call."""
-    if chain.written:
-        return chain.terms[0].ranks
-    same = chain.results + chain.values * chain.undecided
-    if len({mesh(value) for value in same if not mesh(value).empty}) > 1:
-        raise Miss("its mesh axes change between automatic and explicit")
-    return None if chain.undecided else _placement.by_types(chain).axes
-
-
 class Rewriter:
     """With `training`, programs keep their derivatives' rules, memory and recomputation."""
 
@@ -173,19 +163,28 @@ class Rewriter:
                 return moved
         return scan
 
+    def _axes(self, chain: Chain) -> object:
+        """Those of the chain's sum, or None if only XLA will know. Raises if it has no call."""
+        if chain.written:
+            return chain.terms[0].ranks
+        same = chain.results + chain.values * chain.undecided
+        if len({mesh(value) for value in same if not mesh(value).empty}) > 1:
+            raise Miss("its mesh axes change between automatic and explicit")
+        return None if chain.undecided else _placement.by_types(chain, self._training).axes
+
     def _chains(
         self, program: Program, edge: str
     ) -> tuple[Graph, list[Chain], Callable[[Step], str]]:
         """Opens just those edges of `shard_map`s that a chain then crosses."""
         every, keys = _shard_maps.opened(program, self._training, lambda _: True)
         graph = Graph(every)
-        chains, why_not = find_chains(graph, self._training, _axes, edge)
+        chains, why_not = find_chains(graph, self._training, self._axes, edge)
         crossed = {var for c in chains for var in (*c.results, *(s.outputs[0] for s in c.sums))}
         if keys.keys() <= crossed:
             return graph, chains, why_not
         wanted = {key for var, key in keys.items() if var in crossed}
         graph = Graph(_shard_maps.opened(program, self._training, wanted.__contains__)[0])
-        return graph, *find_chains(graph, self._training, _axes, edge)
+        return graph, *find_chains(graph, self._training, self._axes, edge)
 
     def _fuse(
         self,
@@ -196,7 +195,10 @@ class Rewriter:
     ) -> Rewritten:
         graph, chains, why_not = self._chains(found.program, edge)
         fused = {step for chain in chains for step in chain.sums}
-        lone, why_left = find_lone_sums(graph, fused, self._training, _axes, carries)
+        # A product that reads a call's norm keeps its place, so that it can read the twin.
+        normed = {*found.twins, *(y for chain in chains if chain.undecided for y in chain.norms)}
+        fused |= {step for y in normed for copy in graph.copies(y) for step in graph.users[copy]}
+        lone, why_left = find_lone_sums(graph, fused, self._training, self._axes, carries)
         apart = {chain.terms[0].step: chain for chain in chains if chain.apart}
         lone += [Chain(c.terms, c.dtype, {}, step.outputs) for step, c in apart.items()]
         made_late = {made for carried, made in carries if carried in carried_norms}
@@ -217,7 +219,7 @@ class Rewriter:
         }
         for chain, own in findings.items():
             if not (chain.written or chain.undecided):
-                own.hear(_placement.by_types(chain))
+                own.hear(_placement.by_types(chain, self._training))
         found.chains += [
             own for c, own in findings.items() if c.has_norm or c.sums[-1] not in apart
         ]

@@ -81,7 +81,7 @@ class Splice:
         }
         places = tuple(outputs.values())
         keep_norm = any(chain.results[index] in chain.norms for index, _ in places)
-        job = _calls.Job(chain, self.strategy, keep_norm)
+        job = _calls.Job(chain, self.strategy, keep_norm, self.training)
         inputs: Sequence[Value] = chain.values
         call: Callable[..., Any]
         if chain.written:
@@ -97,11 +97,14 @@ class Splice:
                     steps=tuple(s.replace(checkpoints=()) for s in original.steps)
                 )
                 either = Either(job, places, findings.label, findings.hear)
-                call = partial(_whole_arrays.on_automatic_axes, either, original, self.training)
+                call = partial(_whole_arrays.on_automatic_axes, either, original)
                 inputs = (*inputs, *original.inputs)
             else:
                 call = partial(
-                    _whole_arrays.on_explicit_axes, job, _placement.by_types(chain), places
+                    _whole_arrays.on_explicit_axes,
+                    job,
+                    _placement.by_types(chain, self.training),
+                    places,
                 )
         like = chain.anchor(self.graph).from_line_of(chain.terms[-1].step)
         return Step(

@@ -14,8 +14,8 @@ from jax.extend.core import Var
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_custom_ar._base import _compat
-from jax_custom_ar._fuse import _calls, _placement
-from jax_custom_ar._fuse._either import Either, either_p, with_whole_columns
+from jax_custom_ar._fuse import _calls, _either, _placement
+from jax_custom_ar._fuse._either import Either, with_whole_columns
 from jax_custom_ar._fuse.ir._derivatives import differentiated_as, graft
 from jax_custom_ar._fuse.ir._graph import PLACEMENTS, Graph, is_rounding, shape
 from jax_custom_ar._fuse.ir._program import Program, Step, Value, free_axes
@@ -34,7 +34,6 @@ def on_explicit_axes(
     mesh = chain.residuals[0].aval.sharding.mesh  # type: ignore[attr-defined]
     in_specs = tuple(map(_sharding.partition, placement.values))
     arrays = [_sharding.reshard(a, mesh, spec) for a, spec in zip(arrays, in_specs, strict=True)]
-    arrays[0] = _sharding.connecting(arrays[0], placement.axes, job.strategy)
 
     def on_device(*blocks: jax.Array) -> tuple[Any, ...]:
         found = _placement.on_device(job, placement, *blocks)
@@ -58,14 +57,14 @@ def on_explicit_axes(
     ]
 
 
-def on_automatic_axes(either: Either, original: Program, training: bool, *args: Any) -> Any:
+def on_automatic_axes(either: Either, original: Program, *args: Any) -> Any:
     """`args` are `chain.values`, and then the inputs of `original`."""
     chain = either.job.chain
     count = len(chain.values)
 
     def chosen(*args: Any) -> list[Any]:
         old = run(original, *args[count:])
-        return either_p.bind(*old, *_calls.prepared(chain, args[:count]), either=either)
+        return _either.bind(either, *old, *_calls.prepared(chain, args[:count]))
 
     def differentiable(*args: Any) -> list[Any]:
         # The old chain's derivative, taken at the new residual so that the old sum stays dead.
@@ -91,7 +90,7 @@ def on_automatic_axes(either: Either, original: Program, training: bool, *args: 
         ]
         return [*map(graft, like, new)]
 
-    return (differentiated_as(chosen, differentiable) if training else chosen)(*args)
+    return (differentiated_as(chosen, differentiable) if either.job.training else chosen)(*args)
 
 
 def _typed_as(x: jax.Array, like: jax.Array) -> jax.Array:

@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Hashable, Iterator, Sequence
 
 import jax
-from jax.sharding import AbstractMesh, Mesh
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from jax_custom_ar._base import _compat
 from jax_custom_ar._base._axes import Axes
@@ -48,6 +48,22 @@ def settings_as(found: tuple[Topology | None, bool]) -> Iterator[None]:
 def declared(world: int) -> Topology | None:
     topology = _declared.value
     return topology if topology is not None and topology.world == world else None
+
+
+def _with_devices(mesh: Mesh | AbstractMesh | None) -> Mesh | None:
+    """The mesh that an abstract one stands for, as `jit` shows no other to what it lowers.
+
+    It is that of `jax.set_mesh`, or else the one that arrays are on. A wrong guess cannot give a
+    wrong sum: a kernel checks that its device has the place that was connected.
+    """
+    if not isinstance(mesh, AbstractMesh) or mesh.abstract_device is None:
+        return mesh if isinstance(mesh, Mesh) else None
+    if (current := _compat.concrete_mesh()).shape_tuple == mesh.shape_tuple:
+        return current
+    shardings = {array.sharding for array in jax.live_arrays()}
+    meshes = {s.mesh for s in shardings if isinstance(s, NamedSharding)}
+    like = {m for m in meshes if isinstance(m, Mesh) and m.shape_tuple == mesh.shape_tuple}
+    return like.pop() if len({tuple(m.devices.flat) for m in like}) == 1 else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,8 +141,8 @@ class Target:
         device_sets: Sequence[Sequence[jax.Device]] = []
         if call.ranks.stacked is not None:
             device_sets = [[device] for device in self._local_devices()]
-        elif isinstance(self.mesh, Mesh) and self._local_devices():
-            device_sets = [list(self.mesh.devices.flat)]
+        elif self.at_hand and (mesh := _with_devices(self.mesh)) and mesh.local_devices:
+            device_sets = [list(mesh.devices.flat)]
         groups, multicast = self.groups(call), call.ranks.strategy == "multicast"
         connections = [
             _connection.implicit(devices, groups, multicast)

@@ -1,6 +1,5 @@
 """Lowering: asks for the call's plan, and emits what that says."""
 
-import dataclasses
 import functools
 import logging
 import warnings
@@ -12,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
-from jax.sharding import Mesh
+from jax.sharding import AbstractMesh, Mesh
 
 from jax_custom_ar._base import _compat, _native
 from jax_custom_ar._base._errors import FallbackWarning
@@ -20,7 +19,7 @@ from jax_custom_ar._call._call import Call
 from jax_custom_ar._peers import _connection
 from jax_custom_ar._peers._places import Target
 from jax_custom_ar._planner._route import route
-from jax_custom_ar._rules import _automatic, _custom_call, _in_steps, _sharding
+from jax_custom_ar._rules import _automatic, _custom_call, _in_steps
 from jax_custom_ar._rules._primitives import PRIMITIVES
 
 logger = logging.getLogger("jax_custom_ar")
@@ -30,20 +29,19 @@ _warned: set[str] = set()
 
 
 def target_of(ctx: mlir.LoweringRuleContext, gpu: bool) -> Target:
-    context = ctx.module_context.axis_context
-    at_hand = not ctx.module_context.lowering_parameters.for_export
+    context: Any = ctx.module_context.axis_context
+    manual, count = tuple(getattr(context, "manual_axes", ())), getattr(context, "num_devices", 1)
+    mesh: Mesh | AbstractMesh | None
     if isinstance(context, _compat.SPMDAxisContext):
-        return Target(gpu, context.mesh, tuple(context.manual_axes), at_hand=at_hand)
-    mesh, devices = (
-        getattr(context, name, None) for name in ("abstract_mesh", "device_assignment")
-    )
-    if mesh is not None and devices:
-        mesh = Mesh(np.reshape(devices, mesh.axis_sizes), mesh.axis_names)
-    count = getattr(context, "num_devices", 1)
-    if mesh is None:
+        mesh = context.mesh
+    elif getattr(context, "abstract_mesh", None) is not None:
+        names, sizes = context.abstract_mesh.axis_names, context.abstract_mesh.axis_sizes
+        mesh = Mesh(np.reshape(context.device_assignment, sizes), names)
+    else:
         typed = (aval.sharding.mesh for aval in ctx.avals_in)  # type: ignore[attr-defined]
         mesh = next((mesh for mesh in typed if mesh.size == count > 1), None)
-    return Target(gpu, mesh, devices=count, at_hand=at_hand)
+    at_hand = not ctx.module_context.lowering_parameters.for_export
+    return Target(gpu, mesh, manual, count, at_hand)
 
 
 def _lower(gpu: bool, ctx: mlir.LoweringRuleContext, *args: Any, call: Call) -> Any:
@@ -88,14 +86,5 @@ def register(platform: str) -> None:
         mlir.register_lowering(primitive, functools.partial(rule, True), platform=platform)
 
 
-def _connect(gpu: bool, ctx: mlir.LoweringRuleContext, x: Any, *, call: Call) -> Any:
-    target = target_of(ctx, gpu)
-    if target.mesh is not None:
-        inside = dataclasses.replace(target, manual_axes=target.mesh.axis_names)
-        inside.place(call, {"x": jax.ShapeDtypeStruct((1,), jnp.float32)})
-    return [x]
-
-
 for _primitive in PRIMITIVES.values():
     define(_primitive, _lower)
-define(_sharding.connecting_p, _connect)

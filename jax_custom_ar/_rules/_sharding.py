@@ -1,18 +1,13 @@
 """Calls on whole arrays, outside `shard_map`: each device works on the rows that it holds."""
 
-import math
 from collections.abc import Callable, Hashable, Sequence
 
 import jax
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from jax_custom_ar._base import _compat
 from jax_custom_ar._base._axes import Axes, entry_axes
 from jax_custom_ar._call._arguments import Arrays
 from jax_custom_ar._call._call import Call
-from jax_custom_ar._call._collective import Collective
 from jax_custom_ar._call._quant import swizzle
 from jax_custom_ar._rules._primitives import bind
 
@@ -49,22 +44,6 @@ def reshard(x: jax.Array, mesh: Mesh | AbstractMesh, layout: PartitionSpec) -> j
     if typed_layout(x) == tuple(wanted) and (own.empty or own.axis_types == mesh.axis_types):
         return x
     return jax.reshard(x, NamedSharding(mesh, partition(wanted)))
-
-
-def connecting(x: jax.Array, axes: Axes, strategy: str) -> jax.Array:
-    """`x`, whose lowering connects `axes`. That of a `shard_map` may not be shown the devices."""
-    world = math.prod(jax.typeof(x).sharding.mesh.shape.get(axis, 1) for axis in axes)
-    call, _ = Call.read(x, Collective.read(axes, world, strategy), None)
-    return connecting_p.bind(x, call=call)
-
-
-connecting_p = Primitive("connecting")
-connecting_p.def_impl(lambda x, *, call: x)
-connecting_p.def_abstract_eval(lambda x, *, call: x)
-ad.primitive_jvps[connecting_p] = lambda xs, ts, *, call: (connecting_p.bind(*xs, call=call), *ts)
-ad.primitive_transposes[connecting_p] = lambda cotangent, _, *, call: [cotangent]
-batching.defvectorized(connecting_p)
-_compat.lowering_needs_devices(connecting_p)
 
 
 def map_rows(

@@ -81,13 +81,17 @@ class Step:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Program:
-    """`spread` gives the manual axes over which an input may differ, where that is known."""
+    """`spread` gives the manual axes over which an input may differ, where that is known.
+
+    `loops` says whether it is a scan's body.
+    """
 
     inputs: tuple[Var, ...]
     steps: tuple[Step, ...]
     outputs: tuple[Value, ...]
     constants: dict[Var, Any]
     spread: dict[Var, frozenset[Any]] = dataclasses.field(default_factory=dict)
+    loops: bool = False
 
     def replace(self, **changes: Any) -> "Program":
         return dataclasses.replace(self, **changes)

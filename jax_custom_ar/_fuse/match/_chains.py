@@ -36,6 +36,7 @@ class Chain:
     Attributes:
       dtype: of the ranks' parts.
       options: the call's keywords that are not arrays.
+      multiplied: whether a product reads the norm, or a scan that may hold one.
       apart: whether the sum has another user, and so is a call of its own.
     """
 
@@ -46,6 +47,7 @@ class Chain:
     norms: tuple[Var, ...] = ()
     options: dict[str, Any] | None = None
     fp8: Fp8 | None = None
+    multiplied: bool = False
     apart: bool = False
     notes: tuple[str, ...] = ()
 
@@ -168,7 +170,11 @@ class _Finder:
         norms = self._firsts([y for y in results if holds(chain.dtype, dtype(y))])
         if not norms and not chain.fp8:
             norms, options["norm_dtype"] = self._firsts(results), jnp.float32
-        return chain.replace(norms=norms, options=options)
+        copies = {copy for y in results for copy in self.graph.copies(y)}
+        readers = {step.eqn.primitive.name for y in copies for step in self.graph.users[y]}
+        carried = self.graph.program.loops and not copies.isdisjoint(self.graph.outputs)
+        multiplied = carried or not readers.isdisjoint(("dot_general", "scan"))
+        return chain.replace(norms=norms, options=options, multiplied=multiplied)
 
     def finish(
         self, found: Addition, operands: dict[str, Value], norm: Norm, stream: Var, total: Var

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 
 from jax.extend.core import Var
 
-from jax_custom_ar._fuse.ir._graph import Graph, Miss
+from jax_custom_ar._fuse.ir._graph import Graph, Miss, shape
 from jax_custom_ar._fuse.ir._program import PSUMS, Step, equations, variables
 from jax_custom_ar._fuse.match._chains import Chain, check_derivative
 from jax_custom_ar._fuse.match._sums import check_sum, is_sum, total
@@ -18,9 +18,12 @@ def _is_candidate(step: Step) -> bool:
     if step.name in PSUMS:
         manual = step.inputs[0].aval.sharding.mesh.manual_axes  # type: ignore[attr-defined]
         return set(step.params["axes"]) <= set(manual)  # Under `vmap`, `psum` exchanges nothing.
-    return (
-        is_sum(step) and step.name == "dot_general" and not step.params["dimension_numbers"][1][0]
-    )
+    if not is_sum(step) or step.name != "dot_general":
+        return False
+    # A weight's gradient is a product over the rows of both operands.
+    summed, (batch, _) = step.params["dimension_numbers"]
+    lasts = (len(shape(value)) - 1 in dims for value, dims in zip(step.inputs, summed, strict=True))
+    return not batch and any(lasts)
 
 
 def _feeding(graph: Graph, carries: Collection[tuple[Var, Var]]) -> set[Var]:
@@ -52,11 +55,11 @@ def _with_partners(graph: Graph, chains: dict[Chain, object], feeding: set[Var])
 
     def are_partners(one: Chain, other: Chain) -> bool:
         a, b = one.residuals[0], other.residuals[0]
-        if after[a] & bits[b] or after[b] & bits[a] or (a in feeding and b not in feeding):
+        if after[a] & bits[b] or after[b] & bits[a]:
             return False
-        if one.undecided and a in feeding:
+        if one.undecided:
             return not read[one].isdisjoint(read[other])
-        return chains[one] == chains[other]
+        return chains[one] == chains[other] and (b in feeding or a not in feeding)
 
     return {one for one in chains if any(are_partners(one, other) for other in chains)}
 

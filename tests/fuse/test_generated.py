@@ -1,0 +1,200 @@
+"""`fuse` never changes a result: random programs, with near misses, against themselves unfused."""
+
+import functools
+import os
+import random
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jax_custom_ar as car
+from tests.fuse.models import POLICIES, Style
+from tests.fuse.programs import compiled, exchanges
+from tests.support.unfused import assert_close, normal
+
+pytestmark = pytest.mark.filterwarnings("ignore::jax_custom_ar.NothingFusedWarning")
+
+# Square, so that a broadcast along the wrong axis still has a valid shape.
+N, LAYERS = 8, 2
+SEEDS = range(*map(int, os.environ.get("FUSE_SEEDS", "48").split(":")))
+RANKS = ("shard_map", "unchecked", "vmap", "auto", "auto", "explicit")
+
+
+def mean_square(z, axis=-1):
+    return jnp.mean(z * z, axis, keepdims=True)
+
+
+NORMS = [
+    *[lambda z, g: z * lax.rsqrt(mean_square(z) + 0.1) * g] * 4,
+    lambda z, g: (1 + g) * (z / jnp.sqrt(mean_square(z) + 0.1)),
+    lambda z, g: jnp.einsum("...k,k->...k", z * lax.rsqrt(mean_square(z) + 0.2), g),
+    lambda z, g: z * lax.rsqrt(mean_square(z) + (g**2).mean()),
+    lambda z, g: z * lax.rsqrt(mean_square(z) + 0.1) * g + g,
+    # Near misses.
+    lambda z, g: z * lax.rsqrt(mean_square(z, 0) + 0.1) * g,
+    lambda z, g: z / (jnp.sqrt(mean_square(z)) + 0.1) * g,
+    lambda z, g: z * lax.rsqrt(mean_square(z) + 0.1) * g * g,
+    lambda z, g: (z - z.mean(-1, keepdims=True)) * lax.rsqrt(mean_square(z) + 0.1),
+    lambda z, g: z * lax.rsqrt(mean_square(z) + 0.1) * z.mean(0),
+]
+# Each takes the sum, the layer's input and a vector.
+BETWEEN = [
+    *[lambda s, h, g: s] * 3,
+    lambda s, h, g: s + g,
+    lambda s, h, g: s * g,
+    lambda s, h, g: s / 3,
+    lambda s, h, g: s * h.mean(-1, keepdims=True),
+    lambda s, h, g: checkpoint_name(s, "out"),
+    lambda s, h, g: s + s,
+    lambda s, h, g: s * s / 4,
+    lambda s, h, g: (s + g) * g,
+    lambda s, h, g: s + jnp.sin(s),
+    lambda s, h, g: s - h / 2,
+    lambda s, h, g: NORMS[0](s, g),
+]
+JOINS = [
+    *[lambda s, h: h + s] * 4,
+    lambda s, h: s,
+    lambda s, h: 0.5 * h + s,
+    lambda s, h: (h + s) + h,
+    lambda s, h: h - s,
+]
+
+
+class Generated:
+    def __init__(self, seed):
+        self.pick = pick = random.Random(seed).choice
+        self.ranks = pick(RANKS)
+        self.whole = self.ranks in ("auto", "explicit")
+        self.mesh = Style("explicit" if self.ranks == "explicit" else "auto").mesh()
+        self.rows, self.columns = (
+            pick([None, "dp"]),
+            pick([None, None, "tp"]) if self.whole else None,
+        )
+        self.stored = pick([None, None, "dp"]) if self.whole and self.rows else None
+        self.halves = [self._half() for _ in range(pick([1, 1, 2]))]
+        self.final, self.loop = pick(NORMS), pick(["unrolled", "scan", "scan", "reversed"])
+        self.collects = pick([None, None, "output", "norm"])
+        policies = (functools.partial(jax.checkpoint, policy=p) for p in POLICIES.values())
+        self.wrap = pick([*[lambda f: f] * 3, jax.jit, *policies])
+        self.derivative = pick([None, None, "outside", "inside"])
+
+    def _typed(self, *spec):
+        return NamedSharding(self.mesh, P(*spec)) if self.ranks == "explicit" else None
+
+    def _half(self):
+        norm, between, join = (
+            self.pick(NORMS),
+            (self.pick(BETWEEN), self.pick(BETWEEN[:8])),
+            self.pick(JOINS),
+        )
+        branches, mapped, placed = self.pick([1, 1, 2]), self.pick([0, 0, 1]), self.pick([0, 1])
+        twice = self.pick([0, 0, 0, 1]) and self.ranks in ("unchecked", "vmap")
+
+        def summed(a, w):
+            if not self.whole:
+                return lax.psum(a @ w, "tp")
+            if mapped:
+                specs = {"in_specs": (P(self.rows, "tp"), P("tp")), "out_specs": P(self.rows)}
+                w = jax.reshard(w, P("tp")) if self.ranks == "explicit" else w
+                return jax.shard_map(lambda a, w: lax.psum(a @ w, "tp"), mesh=self.mesh, **specs)(
+                    a, w
+                )
+            return jnp.matmul(a, w, out_sharding=self._typed(self.rows, self.columns))
+
+        def half(h, up, down, g):
+            y = norm(h, g)
+            if twice:
+                return y + lax.psum(y, "tp") / 2, y
+            a = jnp.tanh(jnp.matmul(y, up, out_sharding=self._typed(self.rows, "tp")))
+            s = summed(a, down) if branches == 1 else summed(a, down) + summed(a * a, down)
+            if self.ranks == "explicit":
+                s = jax.reshard(s, P(self.rows, self.columns))
+            elif self.whole and placed:
+                s = lax.with_sharding_constraint(s, P(self.rows, self.columns))
+            return join(between[1](between[0](s, h, g), h, g), h), y
+
+        return half
+
+    def model(self, h, up, down, g):
+        def layer(h, parameters):
+            for half in self.halves:
+                h, y = half(h, *parameters)
+            return h, {None: None, "output": h, "norm": y}[self.collects]
+
+        layer, kept = self.wrap(layer), []
+        if self.loop == "unrolled":
+            for index in range(LAYERS):
+                h, extra = layer(h, (up[index], down[index], g[index]))
+                kept.append(extra)
+        else:
+            h, kept = lax.scan(layer, h, (up, down, g), reverse=self.loop == "reversed")
+        extras = (x.sum(0) if x.ndim > 2 else x for x in jax.tree.leaves(kept))
+        return sum(extras, self.final(h, 2 - g[0]))
+
+    def specs(self):
+        stored = self.stored
+        return (
+            P(self.rows, self.columns),
+            P(None, stored, "tp"),
+            P(None, "tp", stored),
+            P(None, self.columns),
+        )
+
+    def forward(self, *args):
+        if self.whole:
+            return self.model(*args)
+        if self.ranks == "vmap":
+            h, up, down, g = args
+            parts = up.reshape(LAYERS, N, 2, -1), down.reshape(LAYERS, 2, -1, N)
+            return jax.vmap(self.model, (None, 2, 1, None), axis_name="tp")(h, *parts, g)[0]
+        checked = self.ranks == "shard_map"
+        return jax.shard_map(
+            self.model, in_specs=self.specs(), out_specs=P(self.rows), check_vma=checked
+        )(*args)
+
+    def program(self, fuse):
+        def loss(*args):
+            return jnp.sin(self.forward(*args)).sum()
+
+        if self.derivative == "inside":
+            return fuse(jax.value_and_grad(loss, (0, 1, 2, 3)))
+        if self.derivative == "outside":
+            return jax.value_and_grad(fuse(loss), (0, 1, 2, 3))
+        return fuse(self.forward)
+
+    def arguments(self):
+        matrices = (normal(seed, LAYERS, N, N) / 3 for seed in (1, 2))
+        arrays = normal(0, N, N), *matrices, 1 + normal(3, LAYERS, N) / 4
+        return arrays if self.ranks == "vmap" else jax.device_put(arrays, self.specs())
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_generated_program_gives_what_it_gave(seed):
+    generated = Generated(seed)
+    with jax.set_mesh(None if generated.ranks == "vmap" else generated.mesh):
+        args = generated.arguments()
+        before, after = (
+            compiled(generated.program(f), *args, merged=False) for f in (lambda f: f, car.fuse)
+        )
+        want = before(*args)
+        assert all(np.isfinite(array).all() for array in jax.tree.leaves(want))
+        assert_close(after(*args), want, 2e-4)
+    # A scan's first norm and its last iteration's are the one that may be new.
+    assert exchanges(after).total() <= exchanges(before).total() + (generated.loop != "unrolled")
+
+
+def test_the_draws_do_fuse():
+    def fuses(seed):
+        generated = Generated(seed)
+        with jax.set_mesh(None if generated.ranks == "vmap" else generated.mesh):
+            traced = jax.make_jaxpr(car.fuse(generated.forward))(*generated.arguments())
+        return "all_reduce_rms_norm" in str(traced) or "'weight'" in str(traced)
+
+    assert 8 <= sum(map(fuses, range(24))) < 24

@@ -1,0 +1,231 @@
+"""`fuse` on models that leave their sums to the partitioner, or keep each `psum` from its norm."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jax_custom_ar as car
+from jax_custom_ar._fuse._compiled import collectives
+from tests.fuse.models import LAYERS, H, Model, Style
+from tests.fuse.programs import compiled, exchanges, products
+from tests.support.unfused import assert_close, normal, rms_norm
+
+pytestmark = pytest.mark.filterwarnings("error::jax_custom_ar.NothingFusedWarning")
+
+
+def on_both(*styles):
+    return [dataclasses.replace(s, axes=axes) for s in styles for axes in ("auto", "explicit")]
+
+
+STYLES = [
+    Style("mixed"),
+    *on_both(
+        Style(shape=(1, 4), table=True),
+        *(Style(sum=kind) for kind in ("heads", "scaled", "biased", "psum", "experts")),
+        Style(fsdp=True),
+        Style(hidden=True, table=True),
+        Style(hidden=True, sandwich=True, table=True),
+        Style(scan=True, sum="psum"),
+        Style(scan=True, hidden=True, table=True, policy="names"),
+    ),
+]
+
+
+def each(styles):
+    return pytest.mark.parametrize("style", styles, ids=str)
+
+
+@each(STYLES)
+def test_every_sum_is_fused_and_no_collective_is_added(style):
+    model = Model(style)
+    args = model.arguments()
+    with jax.set_mesh(model.mesh):
+        report = car.fuse(model).report(*args)
+        before, after = compiled(model, *args), compiled(car.fuse(model), *args)
+        assert_close(after(*args), before(*args))
+    calls = (1 if style.scan else LAYERS) + style.table
+    assert len(report.fused) == calls + LAYERS * (style.sum == "experts"), report
+    assert not report.missed and not report.note, report
+    assert exchanges(after)["ours"] == calls and not exchanges(after)["all-reduce"]
+    assert exchanges(after).total() <= exchanges(before).total()
+    assert products(after) == products(before)
+    if style.hidden:  # All that is still gathered is the norms' weights.
+        gathers = (c for c in collectives(after.as_text()) if c.kind != "ours")
+        assert {c.type for c in gathers} <= {f"float32[{H}]", f"float32[{LAYERS},{H}]"}
+
+
+TRAINED = on_both(
+    Style(table=True),
+    Style(sum="experts"),
+    Style(hidden=True, sandwich=True),
+    Style(scan=True, sum="scaled"),
+    *(Style(scan=True, policy=policy) for policy in ("nothing", "names", "dots")),
+)
+
+
+@each(TRAINED)
+def test_gradients_stay_and_nothing_more_is_recomputed(style):
+    model = Model(style)
+    args = model.arguments()
+    with jax.set_mesh(model.mesh):
+        before, after = (
+            compiled(jax.value_and_grad(f), *args, merged=False)
+            for f in (model.loss, car.fuse(model.loss))
+        )
+        assert_close(after(*args), before(*args), 1e-4)
+    assert products(after) == products(before)
+    assert exchanges(after).total() <= exchanges(before).total()
+    assert bool(exchanges(after)["ours"]) == (style.policy != "dots" and not style.hidden)
+
+
+@each(on_both(Style(), Style(scan=True, policy="nothing")))
+def test_a_training_step_gives_its_backward_sums_to_all_reduce(style):
+    model = Model(style)
+    args, step = model.arguments(), jax.grad(model.loss)
+    with jax.set_mesh(model.mesh):
+        report = car.fuse(step).report(*args)
+        before, after = compiled(step, *args), compiled(car.fuse(step), *args)
+        assert_close(after(*args), before(*args), 1e-4)
+    alone = [site for site in report.missed if site.exchanged_by == "ours"]
+    # One for the head, and one for each layer. The weights' gradients stay in one collective.
+    assert len(alone) == 1 + (1 if style.scan else LAYERS), report
+    assert exchanges(after).total() <= exchanges(before).total()
+
+
+def block(a, w, r):
+    return rms_norm(r + a @ w)
+
+
+def placed(*specs, shape=(2, 2), rows=8):
+    mesh = Style(shape=shape).mesh()
+    arrays = normal(0, rows, 8), normal(1, 8, H), normal(2, rows, H)
+    return [jax.device_put(a, NamedSharding(mesh, s)) for a, s in zip(arrays, specs, strict=True)]
+
+
+def by_sequence(a, w, r):
+    rows = NamedSharding(jax.typeof(a).sharding.mesh, P("tp"))
+    return rms_norm(r + lax.with_sharding_constraint(a @ w, rows))
+
+
+DECLINED = {
+    "data_parallel": (block, (P("dp"), P(), P("dp")), "no product that is split"),
+    "fsdp": (block, (P("dp"), P("dp"), P("dp")), "no product that is split"),
+    "sequence_parallel": (
+        by_sequence,
+        (P(None, "tp"), P("tp"), P("tp")),
+        "splits its result's rows",
+    ),
+    "two_dimensional": (
+        block,
+        (P(None, "tp"), P("tp", "dp"), P(None, "dp")),
+        "would need another collective",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", DECLINED)
+def test_a_layout_that_has_no_call_is_compiled_as_it_was_and_says_so(name):
+    fn, specs, reason = DECLINED[name]
+    args = placed(*specs)
+    before = compiled(fn, *args)
+    with pytest.warns(car.NothingFusedWarning, match=reason):
+        after = compiled(car.fuse(fn), *args)
+    assert exchanges(after) == exchanges(before) and products(after) == products(before)
+    assert after.output_shardings == before.output_shardings
+    assert_close(after(*args), before(*args), 0)
+    report = car.fuse(fn).report(*args)
+    assert not report.fused and len(report.missed) == exchanges(before)["all-reduce"]
+
+
+def test_the_report_gives_each_sum_that_stays_its_line():
+    def fn(a, w, r):
+        total = a.sum()
+        return block(a, w, r), total
+
+    report = car.fuse(fn).report(*placed(P(None, "tp"), P("tp"), P()))
+    (fused,), (missed,) = report.fused, report.missed
+    assert f"test_partitioned.py:{block.__code__.co_firstlineno + 1}:" in fused.source
+    assert f"test_partitioned.py:{fn.__code__.co_firstlineno + 1}:" in missed.source
+    assert (missed.operand, missed.exchanged_by) == ("float32[]", "xla")
+
+
+@pytest.mark.filterwarnings("ignore::jax_custom_ar.NothingFusedWarning")
+@pytest.mark.parametrize(("rows", "by"), [(8, "ours"), (1 << 24, "xla")])
+def test_a_sum_with_no_norm_is_ours_only_where_the_plan_says_that_it_wins(rows, by):
+    mesh = Style(shape=(1, 8)).mesh()
+    a = jax.ShapeDtypeStruct((rows, 8), np.float32, sharding=NamedSharding(mesh, P(None, "tp")))
+    w = jax.ShapeDtypeStruct((8, H), np.float32, sharding=NamedSharding(mesh, P("tp")))
+    (site,) = car.fuse(jnp.matmul).report(a, w).missed
+    assert site.exchanged_by == by and ("the plan gives" in site.reason) == (by == "xla")
+
+
+@pytest.mark.parametrize("mode", ["fill", "clip"])
+def test_a_look_up_out_of_range_gives_what_it_gave(mode):
+    def fn(table, tokens):
+        return rms_norm(
+            jnp.take(table, tokens, axis=0, mode=mode, fill_value=2 if mode == "fill" else None)
+        )
+
+    args = placed(P("tp"), P(), P())[0], np.array([0, 3, 4, 7, 8, 99, -1, -99], np.int32)
+    assert len(car.fuse(fn).report(*args).fused) == 1
+    assert_close(compiled(car.fuse(fn), *args)(*args), fn(*jax.device_get(args)))
+
+
+@pytest.mark.parametrize("axes", ["auto", "explicit"])
+def test_a_bias_inside_a_shard_map_and_a_quantiser_inside_the_next(axes):
+    mesh = Style(axes).mesh()
+
+    @jax.shard_map(
+        mesh=mesh, in_specs=(P("dp", "tp"), P("tp"), P()), out_specs=P("dp"), check_vma=False
+    )
+    def first(a, w, bias):
+        return lax.psum(a @ w, "tp") + bias
+
+    @jax.shard_map(mesh=mesh, in_specs=(P("dp"), P(None, "tp")), out_specs=P("dp", "tp"))
+    def second(y, w):
+        scale = jnp.abs(y).max(-1, keepdims=True) / 448
+        return (y / scale).astype(jnp.float8_e4m3fn).astype(y.dtype) @ w * scale
+
+    def fn(a, w, bias, r, up):
+        return second(rms_norm(r + first(a, w, bias)), up)
+
+    arrays = normal(0, 8, 8), normal(1, 8, H), normal(2, H), normal(3, 8, H), normal(4, H, 8)
+    specs = P("dp", "tp"), P("tp"), P(), P("dp"), P(None, "tp")
+    with jax.set_mesh(mesh):
+        args = jax.device_put(arrays, specs)
+        (site,) = car.fuse(fn).report(*args).fused
+        assert site.steps == ("psum", "bias", "residual", "norm", "fp8")
+        assert_close(*(compiled(f, *args)(*args) for f in (car.fuse(fn), fn)))
+
+
+def test_a_product_inside_a_shard_map_over_the_data_axis():
+    args = placed(P("dp", "tp"), P("tp"), P("dp"))
+    specs = {"in_specs": (P("dp"), P(), P("dp")), "out_specs": P("dp")}
+    fn = jax.shard_map(block, mesh=args[0].sharding.mesh, axis_names={"dp"}, **specs)
+    after = compiled(car.fuse(fn), *args)
+    assert exchanges(after) == {"ours": 1}
+    assert_close(after(*args), block(*jax.device_get(args)))
+
+
+@pytest.mark.needs(kernels=("emulated", "cuda"), ranks=("devices", "processes"), world=2)
+@each(on_both(Style(table=True), Style(sum="experts", sandwich=True), Style(scan=True, table=True)))
+def test_the_kernels_run(ranks, style):
+    group = ranks(2)
+    mesh = dataclasses.replace(style, shape=(1, 2)).mesh([*group.mesh.devices])
+    model = Model(style, mesh)
+    args = model.arguments()
+    with group.kernels_ran(LAYERS + style.table), jax.set_mesh(mesh):
+        logits = car.fuse(jax.jit(model))(*args)
+        shards = {s.index: np.asarray(s.data) for s in logits.addressable_shards}
+    alone = Model(
+        dataclasses.replace(style, shape=(1, 1)), Style(shape=(1, 1)).mesh(jax.local_devices())
+    )
+    want = np.asarray(jax.jit(alone)(*alone.arguments()))
+    for index, got in shards.items():
+        assert_close(got, want[index], 1e-4)
