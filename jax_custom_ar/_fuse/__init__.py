@@ -36,16 +36,17 @@ class Fused(Protocol):
 
 def _warn_if_nothing_is_fused(name: str, rewritten: Rewritten) -> None:
     """Warns now, or once XLA's partitioner has declined the last chain that it was asked about."""
-    findings, warned = rewritten.findings, []
+    findings, warned = rewritten.findings, False
 
     def check() -> None:
+        nonlocal warned
         if warned or any(f.steps and f.state in ("ours", "asked") for f in findings):
             return
         known = [f for f in findings if f.reason and f.state not in ("no sum", "asked")]
         known.sort(key=lambda finding: not (finding.steps or finding.written))
         reasons = [*dict.fromkeys(f"{f.source}: {f.reason}" for f in known)][:_REASONS_SHOWN]
         why = "; ".join(reasons) or "it has no psum, and no product that is split over devices"
-        warned.append(True)
+        warned = True
         message = f"fuse found nothing to fuse in {name}: {why}. Its .report(*args) lists every sum"
         warnings.warn(message, NothingFusedWarning, stacklevel=4)
 
@@ -98,7 +99,9 @@ def _report(fn: Callable[..., Any], strategy: str, /, *args: Any, **kwargs: Any)
     found: list[Rewritten] = []
 
     def study(stand_ins: dict[int, Any]) -> list[Any]:
-        args, kwargs = tree.unflatten(stand_ins.get(i, leaf) for i, leaf in enumerate(leaves))
+        args, kwargs = jax.tree.unflatten(
+            tree, [stand_ins.get(i, leaf) for i, leaf in enumerate(leaves)]
+        )
         result = _fused(fn, strategy, found)(*args, **kwargs)
         return [leaf for leaf in jax.tree.leaves(result) if isinstance(leaf, jax.Array)]
 

@@ -101,6 +101,8 @@ def results(job: Job, x: jax.Array, axes: Axes, operands: Arrays) -> list[jax.Ar
     values = [out.get("residual", x)] * len(chain.residuals) + [out.get("norm")] * len(chain.norms)
     if chain.fp8:
         values += [out["quant"], *([out["scales"][..., 0] * LIMIT] if "scales" in out else [])]
+    for squares in chain.squares:
+        values.append(jnp.square(out["residual"].astype(dtype(squares))).sum(-1))
     return values
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from typing import Any
 
 import jax
 
@@ -14,7 +15,7 @@ _COLLECTIVE = re.compile(
 )
 _DTYPES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32", "s32": "int32"}
 # Each sum then keeps its own line, and no other process is waited for.
-_OPTIONS = {
+_OPTIONS: dict[str, Any] = {
     "xla_disable_hlo_passes": "all-reduce-combiner,cpu-all-reduce-combiner,gpu-all-reduce-combiner",
     "xla_gpu_autotune_level": 0,
     "xla_gpu_shard_autotuning": False,

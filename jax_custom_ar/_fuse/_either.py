@@ -118,10 +118,8 @@ def _lower(gpu: bool, ctx: mlir.LoweringRuleContext, *args: Any, either: Either)
         )
         return either.declined(Miss(reason), args)
     sizes = {a: size for a, size in target.mesh.shape.items() if a not in target.manual_axes}
-    old = len(either.job.chain.results)
-    operands = [
-        [(i, d) if i < old else None for d in range(a.ndim)] for i, a in enumerate(ctx.avals_in)
-    ]
+    old, avals = len(either.job.chain.results), list[Any](ctx.avals_in)
+    operands = [[(i, d) if i < old else None for d in range(a.ndim)] for i, a in enumerate(avals)]
     results = [[*operands[i][:-1], None] if whole else operands[i] for i, whole in either.outputs]
     places = _possible_places(target, sizes, either.job.strategy)
     identity = either, default_strategy(), _config.disabled(), places

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import jax
 
@@ -38,22 +38,21 @@ class Placement:
 
 
 def _check_columns(
-    chain: Chain,
-    operands: Iterable[Layout | None],
-    results: Sequence[Layout],
-    axes: Axes,
-    training: bool,
+    chain: Chain, taken: list[Layout | None], results: list[Layout], axes: Axes, training: bool
 ) -> None:
-    """A call needs whole columns. Raises unless gathering them spares another collective."""
+    """A call needs whole columns. Raises if gathering those of `taken` is a net loss."""
     residual = results[len(chain.residuals) - 1][-1]
-    norm = results[len(chain.residuals)][-1] if chain.has_norm else ()
     if not set(residual) <= set(axes) or (residual and not chain.has_norm):
         raise Miss(f"its result's columns are split over {residual}")
-    gathers = any(layout is None or any(layout[-1:]) for layout in operands)
+    gathers = sum(layout is None or any(layout[-1:]) for layout in taken)
     if training and (gathers or residual):
         raise Miss("its columns are split, and its derivative needs them so")
-    if gathers and not (residual or (norm and chain.multiplied)):
-        raise Miss("its weights are split, and gathering them would spare no other collective")
+    statistics = bool(residual) * (1 + ("pre_weight" in chain.operands))
+    norm = chain.has_norm and chain.multiplied and bool(results[len(chain.residuals)][-1])
+    if gathers > statistics + norm:
+        raise Miss(
+            f"{gathers} operands have split columns, and gathering them would add a collective"
+        )
 
 
 def place(
@@ -88,7 +87,10 @@ def place(
     axes = tuple(axis for axis in sizes if any(axis in own for own in by_term))
     if not axes:
         raise NoSum("nothing that it adds up is split")
-    _check_columns(chain, operands.values(), known, axes, training)
+    factors = (
+        f for term, own in zip(chain.terms, terms, strict=True) for f in own[len(term.inputs) :]
+    )
+    _check_columns(chain, [*factors, *operands.values()], known, axes, training)
     for name in chain.operands:
         values.append(() if name in _calls.SCALARS else ((),) if name in _calls.VECTORS else rows)
     return Placement(result[:-1], tuple(values), tuple(by_term), axes, sizes)
@@ -96,11 +98,14 @@ def place(
 
 def by_types(chain: Chain, training: bool) -> Placement:
     """The placement over explicit axes."""
-    z = chain.residuals[0]
+    z, found = chain.residuals[0], [*map(_split.typed, chain.values)]
+    if chain.has_whole_residual:
+        place_of = len(found) - len(chain.operands) + [*chain.operands].index("residual")
+        found[place_of] = (*found[place_of][:-1], ())
     sizes = z.aval.sharding.mesh.shape  # type: ignore[attr-defined]
     return place(
         chain,
-        [*map(_split.typed, chain.values)],
+        found,
         [*map(_split.typed, chain.results)],
         sizes,
         training,

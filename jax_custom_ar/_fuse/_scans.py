@@ -45,8 +45,8 @@ class Carry:
 class Scan:
     """A scan, and the steps around it. `constants` and `slices` give each input's value outside.
 
-    `stacked` gives the body's output for each of the scan's other results. `replacing` holds the steps
-    outside whose work is now done here, and `early` the carries that were the body's own values.
+    `stacked` gives the body's output for each of the scan's other results. `replacing` holds the
+    steps outside whose work is now done here, and `early` the carries that the body used to make.
     """
 
     step: Step
@@ -193,6 +193,7 @@ def heads(scan: Scan, training: bool) -> Iterator[Head]:
             continue
         weight = min(norm.results, key=lambda weight: weight is None)
         results = [norm.z] * (norm.z not in carried) + _read_results(graph, norm, weight)
+        results.append(norm.squares)  # for a backward pass that has been traced already
         try:
             fp8 = None if training else find_fp8(graph, norm.results[weight])
             results += fp8.results if fp8 else ()
@@ -267,10 +268,8 @@ def rotated(scan: Scan, head: Head, outer: Graph) -> Scan:
     before = [step.replace(checkpoints=like.checkpoints) for step in hoisted]
     slices = dict(scan.slices)
     for var in (var for var in scan.known if var in read):
-        first[var] = Var(var.aval)
-        before.append(
-            like.made_up("constant", partial(jnp.asarray, scan.known[var]), [], first[var])
-        )  # type: ignore[arg-type]
+        first[var] = outside = Var(var.aval)
+        before.append(like.made_up("constant", partial(jnp.asarray, scan.known[var]), [], outside))
     for var, stacked in ((var, v) for var, v in scan.slices.items() if var in read):
         one, ahead, sliced = Var(var.aval), Var(stacked.aval), Var(var.aval)
         final = [end.slices[var]] if var in end.slices else []

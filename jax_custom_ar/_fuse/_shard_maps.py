@@ -266,14 +266,14 @@ def opened(
             continue
         body = body_of(step, training)
         edited, graph = _Edited(step, body), Graph(body)
-        for result, *rest in _sums_at_the_end(step, graph):
+        for result, inner, found, spec in _sums_at_the_end(step, graph):
             if wanted(result):
                 first = len(edited.after)
-                edited.sum_outside(result, *rest)
+                edited.sum_outside(result, inner, found, spec)
                 keys[edited.after[first].outputs[0]] = result
-        for index, *inner in () if training else _casts_at_the_start(step, graph):
+        for index, codes, largest in () if training else _casts_at_the_start(step, graph):
             if wanted((step, index)):
-                keys[edited.quantise_outside(index, *inner)] = step, index
+                keys[edited.quantise_outside(index, codes, largest)] = step, index
         changed = edited.before or edited.after
         steps += [
             *edited.before,

@@ -69,10 +69,9 @@ class Splice:
 
     def _call(self, chain: Chain, wanted: Callable[[Var], bool]) -> Step:
         findings = self.chains[chain]
+        always = chain.residuals + chain.squares * (self.training and chain.undecided)
         outputs = {
-            var: (i, False)
-            for i, var in enumerate(chain.results)
-            if wanted(var) or var in chain.residuals
+            var: (i, False) for i, var in enumerate(chain.results) if wanted(var) or var in always
         }
         outputs |= {
             self.twins[v]: (i, True)

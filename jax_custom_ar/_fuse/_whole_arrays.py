@@ -67,19 +67,16 @@ def on_automatic_axes(either: Either, original: Program, *args: Any) -> Any:
         return _either.bind(either, *old, *_calls.prepared(chain, args[:count]))
 
     def differentiable(*args: Any) -> list[Any]:
-        # The old chain's derivative, taken at the new residual so that the old sum stays dead.
+        # The old chain's derivative, taken at the new values so that the old sums stay dead.
         new = chosen(*lax.stop_gradient(args))
-        residuals = {
-            chain.results[i]: value
-            for (i, whole), value in zip(either.outputs, new, strict=True)
-            if not whole and i < len(chain.residuals)
-        }
+        pairs = zip(either.outputs, new, strict=True)
+        known = {chain.results[index]: value for (index, whole), value in pairs if not whole}
 
         def grafted(step: Step) -> list[Step]:
-            if len(step.outputs) != 1 or (var := step.outputs[0]) not in residuals:
+            if len(step.outputs) != 1 or (var := step.outputs[0]) not in known:
                 return [step]
             old = Var(var.aval)
-            swap = step.made_up("copy", lambda x: graft(x, residuals[var]), [old], var)
+            swap = step.made_up("copy", lambda x: graft(x, known[var]), [old], var)
             return [step.replace(outputs=(old,)), swap]
 
         steps = tuple(s for step in original.steps for s in grafted(step))
@@ -141,15 +138,18 @@ def _product(step: Step, paths: Sequence[Sequence[Step]], *args: Any) -> Any:
 def reading_twins(graph: Graph, step: Step, twins: dict[Var, Var]) -> Step:
     """`step` on twins, if it is a product over a value's columns or a `widening`."""
     if step.name == WIDEN:
-        twin = twins.get(graph.origin(step.inputs[0]))  # type: ignore[arg-type]
-        same = twin is not None and twin.aval == step.outputs[0].aval
-        return step.made_up("copy", lambda x: x, [twin], step.outputs[0]) if twin and same else step
+        origin = graph.origin(step.inputs[0])
+        whole = twins.get(origin, origin) if isinstance(origin, Var) else origin
+        known = whole is not origin or whole.aval != step.inputs[0].aval
+        same = known and whole.aval == step.outputs[0].aval
+        return step.made_up("copy", lambda x: x, [whole], step.outputs[0]) if same else step
     if step.name != "dot_general":
         return step
-    inputs, paths = list(step.inputs), [[], []]  # type: tuple[list[Value], list[list[Step]]]
+    inputs = list(step.inputs)
+    paths: list[list[Step]] = [[], []]
     both = step.params["dimension_numbers"][0]
     for side, summed in enumerate(both):
-        value, path = inputs[side], []
+        value, path = inputs[side], list[Step]()
         while isinstance(value, Var) and value not in twins:
             if not (maker := graph.maker(value)) or not is_rounding(maker):
                 break

@@ -84,7 +84,7 @@ def emit(
     devices = mesh.device_ids.tolist() if isinstance(mesh, Mesh) else None
     planning = _places.settings()
     place = (dict(mesh.shape), devices, sorted(map(str, manual_axes)), ctx.module_context.platforms)
-    dtypes = [aval.dtype for aval in ctx.avals_in]
+    dtypes = [aval.dtype for aval in ctx.avals_in]  # type: ignore[attr-defined]
     key = digest((identity, dtypes, place, planning, _setup.version())).encode()
     free = {axis: size for axis, size in mesh.shape.items() if axis not in manual_axes}
     others = AbstractMesh(tuple(free.values()), tuple(free))

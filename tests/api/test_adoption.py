@@ -76,15 +76,15 @@ def unfused_results():
 def test_a_flax_model_is_fused_trained_exported_and_served(ranks):
     group, fused = ranks(W), car.fuse(predict)
     training = functools.partial(descend, fused, on_vmap=group.mesh is None)
-    # A step has each layer's sum both ways, and the one that starts the scan.
-    with group.kernels_ran(at_least=STEPS * (2 * LAYERS + 1)):
+    # Under a checkpoint a layer's sum is a call of its own, and under vmap no exchange at all.
+    with group.kernels_ran(at_least=STEPS * LAYERS * (group.mesh is not None)):
         (matrices, scales), losses = group.run(training, (MATRICES,), (SCALES, INPUTS))
     scales, losses = group.agreed((scales, losses))
     assert (np.diff(losses) < 0).all()
 
     args = group.put((matrices,), (scales, INPUTS))
     exported = jax.export.export(group.jit(fused), disabled_checks=car.EXPORT_CHECKS)(*args)
-    with group.kernels_ran(at_least=LAYERS + 1):
+    with group.kernels_ran(at_least=LAYERS):
         served = group.fetch(exported.call(*args))
     assert_close((losses, group.agreed(served)), unfused_results(), 1e-4)
 
@@ -92,12 +92,12 @@ def test_a_flax_model_is_fused_trained_exported_and_served(ranks):
 def test_the_model_exports_for_a_gpu_with_every_sum_fused():
     fused, args = car.fuse(on_mesh(predict)), (MATRICES, SCALES, INPUTS)
     report = fused.report(*args)
-    assert len(report.fused) == 2 and not report.missed, report
+    assert len(report.fused) == 1 and not report.missed, report
     export = functools.partial(jax.export.export, jax.jit(fused), platforms=["cuda"])
     with pytest.raises(ValueError, match="jax_custom_ar"):
         export()(*args)
     text = export(disabled_checks=car.EXPORT_CHECKS)(*args).mlir_module()
-    assert text.count("custom_call @jax_custom_ar") == 2 and "stablehlo.all_reduce" not in text
+    assert text.count("custom_call @jax_custom_ar") == 1 and "stablehlo.all_reduce" not in text
 
 
 def test_our_pytrees_survive_serialisation():

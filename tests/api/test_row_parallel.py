@@ -11,6 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_custom_ar as car
+from jax_custom_ar._rules import _lowering
 from tests.support import unfused
 from tests.support.unfused import assert_close, cuda_calls, cuda_text, normal
 
@@ -124,6 +125,7 @@ def test_row_parallel_runs_the_kernels(ranks):
         ({"a": np.ones(K, int), "w": np.ones((K, H), int)}, TypeError, "a @ w has dtype int32"),
         ({"residual": RESIDUAL[0]}, ValueError, r"residual has shape \(2, 32\)"),
         ({"row_spec": P("tp")}, ValueError, "row_spec is .* over some of the axes"),
+        ({"w_scale": WEIGHT[:3]}, ValueError, r"w_scale has shape \(3,\), but w has 32 columns"),
         ({"row_spec": "dp"}, TypeError, "row_spec is 'dp'"),
         ({"a": A[:3, 0], "shard_residual": True}, ValueError, "multiple of its 2 ranks"),
         ({"epsilon": 1}, TypeError, "epsilon is not an option"),
@@ -153,9 +155,74 @@ def test_rms_norm_leaves_sharded_rows_where_they_are(mesh):
     assert all(has_layout(array, mesh, "dp", "tp") for array in jax.tree.leaves(out))
     assert_close(out, jax.jit(local)(*jax.device_get(args)), 0)
 
-    # XLA cannot split a custom call, so on a GPU there is one only on a device's own rows.
-    calls = re.findall(r"@jax_custom_ar.* : \(tensor<(\w+)>", cuda_text(local, *args))
-    assert calls == ([] if mesh.auto_axes else [f"{B // 2}x{S // 2}x{H}xf32"])
+
+@pytest.mark.needs(kernels=("emulated", "cuda"), ranks="devices")
+@pytest.mark.filterwarnings("error::jax_custom_ar.FallbackWarning")
+@pytest.mark.parametrize("kind", KINDS)
+def test_rms_norm_runs_the_kernel_on_each_devices_own_rows(kind):
+    mesh = mesh_of(kind)
+    args = put(mesh, RESIDUAL, "dp", "tp"), put(mesh, -RESIDUAL / 3, "dp", "tp"), put(mesh, WEIGHT)
+    compiled = jax.jit(local).lower(*args).compile()
+    assert f"rms_norm(float32[{B // 2},{S // 2},{H}], dynamic_fp8)" in compiled.as_text()
+    assert not collectives(compiled)
+    assert_close(compiled(*args), jax.jit(local)(*jax.device_get(args)), 0)
+
+
+@pytest.mark.needs(kernels=("emulated", "cuda"), ranks="devices")
+@pytest.mark.filterwarnings("error::jax_custom_ar.FallbackWarning")
+@pytest.mark.parametrize("shape", [(2, 2), (1, 4)])
+def test_a_call_beside_an_automatic_axis_runs_the_kernel_on_the_rows_that_xla_gives_it(shape):
+    mesh = jax.make_mesh(shape, ("dp", "tp"), KINDS["auto"], devices=jax.devices()[:4])
+
+    @jax.shard_map(mesh=mesh, in_specs=(P("tp"), P()), out_specs=P(), axis_names={"tp"})
+    def block(x, residual):
+        total = car.all_reduce(x[0], "tp", strategy="one_shot")
+        return car.all_reduce_rms_norm(x[0], "tp", residual=residual + total, strategy="one_shot")
+
+    x = normal(0, shape[1], B, S, H)
+    args = put(mesh, x, "tp", "dp"), put(mesh, RESIDUAL, "dp")
+    with car.connect(mesh, "tp") as connection:
+        compiled, before = jax.jit(block).lower(*args).compile(), connection.epochs()
+        out = jax.device_get(compiled(*args))
+        assert connection.epochs() == {rank: epoch + 2 for rank, epoch in before.items()}
+    assert f"all_reduce_rms_norm(float32[{B // shape[0]},{S},{H}])" in compiled.as_text()
+    assert not collectives(compiled)
+    assert_close(out, unfused.epilogue(2 * x.sum(0), RESIDUAL))
+
+
+def test_an_exported_call_beside_an_automatic_axis_is_plain_jax_and_warns(monkeypatch):
+    monkeypatch.setattr(_lowering, "_warned", set())
+    specs = {"in_specs": P("tp"), "out_specs": P(), "axis_names": {"tp"}}
+    fn = jax.jit(jax.shard_map(lambda x: car.all_reduce(x, "tp"), mesh=mesh_of("auto"), **specs))
+    with pytest.warns(car.FallbackWarning, match="make every mesh axis manual"):
+        assert "@jax_custom_ar" not in jax.export.export(fn, platforms=["cuda"])(A).mlir_module()
+
+
+HEADS = normal(4, B, S, 2, 4), normal(5, 2, 4, H)
+CODES = np.round(KERNEL * 8)
+SCALES = np.abs(WEIGHT) / 8
+BF16, E4M3 = jnp.bfloat16, jnp.float8_e4m3fn
+REAL_WEIGHTS = {
+    "heads": (*HEADS, {}, np.einsum("bsnd,ndh->bsh", *HEADS), np.float32),
+    "int8": (A, CODES.astype(np.int8), {"w_scale": SCALES}, A @ CODES * SCALES, np.float32),
+    "fp8": (A.astype(BF16), KERNEL.astype(E4M3), {"w_scale": 0.5}, None, BF16),
+    "both_fp8": (A.astype(E4M3), KERNEL.astype(E4M3), {"w_scale": 0.5}, None, BF16),
+    "float32": (A.astype(BF16), KERNEL, {}, None, np.float32),
+    "cast": (A.astype(BF16), KERNEL, {"dtype": BF16}, None, BF16),
+}
+
+
+@pytest.mark.parametrize("name", REAL_WEIGHTS)
+def test_the_weights_that_real_layers_have(name):
+    a, w, options, product, dtype = REAL_WEIGHTS[name]
+    if product is None:
+        product = a.astype(np.float32) @ w.astype(np.float32) * options.get("w_scale", 1)
+    residual = RESIDUAL.astype(BF16)
+    out = car.row_parallel(a, w, "tp", mesh=mesh_of("auto"), residual=residual, **options)
+    want = unfused.epilogue(product, residual.astype(np.float32))
+    assert_close(
+        out, jax.tree.map(lambda x: x.astype(dtype), want), 2**-6 if dtype is BF16 else 2e-5
+    )
 
 
 def test_rms_norm_on_explicit_axes_gathers_columns_and_differentiates():
@@ -167,14 +234,12 @@ def test_rms_norm_on_explicit_axes_gathers_columns_and_differentiates():
     assert_close(got, grads(unfused.epilogue)(RESIDUAL, WEIGHT), 1e-4)
 
 
-@pytest.mark.filterwarnings("ignore::jax_custom_ar.FallbackWarning")
-def test_a_vmap_over_an_explicit_axis_runs_as_plain_jax():
+def test_a_vmap_over_an_explicit_axis():
     def one(a, w):
         return car.rms_norm(car.row_parallel(a, w, "tp", strategy="xla").residual).norm
 
     fn, args = jax.vmap(one, (0, None)), arguments(mesh_of("explicit"))[:2]
     compiled = jax.jit(fn).lower(*args).compile()
-    assert cuda_calls(fn, *args) == ["xla_all_reduce"]
     if jax.__version_info__ >= (0, 11):  # 0.10 gathers the batch around any shard_map.
         assert collectives(compiled) == ["all-reduce"]
     assert_close(compiled(*args), unfused.rms_norm(A @ KERNEL))

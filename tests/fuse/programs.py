@@ -8,7 +8,8 @@ from jax_custom_ar._fuse._compiled import collectives
 
 # Without it a small program takes most of its time in LLVM. It changes nothing in the HLO.
 QUICKLY = {"xla_backend_optimization_level": 0}
-_UNMERGED = {"xla_disable_hlo_passes": "cpu-all-reduce-combiner"}
+# On a CPU, XLA also merges what a checkpoint is meant to compute twice.
+_UNMERGED = {"xla_disable_hlo_passes": "cpu-all-reduce-combiner,cse"}
 
 
 def compiled(fn, *args, merged=True):

@@ -186,8 +186,9 @@ def test_a_generated_program_gives_what_it_gave(seed):
         want = before(*args)
         assert all(np.isfinite(array).all() for array in jax.tree.leaves(want))
         assert_close(after(*args), want, 2e-4)
-    # A scan's first norm and its last iteration's are the one that may be new.
-    assert exchanges(after).total() <= exchanges(before).total() + (generated.loop != "unrolled")
+    # Where the hidden axis is split, gathers move out of loops, which a count of the text misses.
+    if not generated.columns:
+        assert exchanges(after).total() <= exchanges(before).total()
 
 
 def test_the_draws_do_fuse():

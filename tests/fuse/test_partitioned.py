@@ -222,10 +222,10 @@ def test_the_kernels_run(ranks, style):
     args = model.arguments()
     with group.kernels_ran(LAYERS + style.table), jax.set_mesh(mesh):
         logits = car.fuse(jax.jit(model))(*args)
-        shards = {s.index: np.asarray(s.data) for s in logits.addressable_shards}
+        shards = [(s.index, np.asarray(s.data)) for s in logits.addressable_shards]
     alone = Model(
         dataclasses.replace(style, shape=(1, 1)), Style(shape=(1, 1)).mesh(jax.local_devices())
     )
     want = np.asarray(jax.jit(alone)(*alone.arguments()))
-    for index, got in shards.items():
+    for index, got in shards:
         assert_close(got, want[index], 1e-4)

@@ -17,6 +17,7 @@ import jax_custom_ar as car
 from jax_custom_ar._planner._exchanges import STRATEGIES, has_no_owners
 from jax_custom_ar._rules import _lowering
 from tests.support import cases
+from tests.support.placeholders import with_placeholders_filled
 
 SEEDS = range(120)
 
@@ -76,7 +77,8 @@ def lower_and_explain(case):
     if case.topology is None:
         return jax.jit(mapped).lower(x).as_text(), plans[0]
     with car.declare_topology(case.topology):
-        return jax.jit(mapped).trace(x).lower(lowering_platforms=("cuda",)).as_text(), plans[0]
+        lowered = jax.jit(mapped).trace(x).lower(lowering_platforms=("cuda",))
+    return with_placeholders_filled(lowered), plans[0]
 
 
 @pytest.mark.parametrize("seed", SEEDS)

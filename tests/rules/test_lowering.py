@@ -177,4 +177,5 @@ def test_a_call_is_written_in_the_lowest_version_that_says_it():
 
     assert written(0, "none") == {"version": 1, "first": 0}
     assert written(5, "none") == {"version": 2, "first": 0, "second": 5}
+    assert _custom_call.versioned({}, ["x", "eps"]) == {"version": 2}
     assert written(0, "some") == {"version": 3, "first": 0, "third": "some"}

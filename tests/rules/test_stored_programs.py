@@ -57,9 +57,10 @@ def test_a_stored_export_still_runs(ranks, version):
 
 
 @pytest.mark.parametrize("kind", ["vmap", "mesh"])
-def test_the_attributes_have_not_changed_without_a_new_version(kind):
+@pytest.mark.parametrize("version", VERSIONS)
+def test_the_attributes_have_not_changed_without_a_new_version(kind, version):
     def attributes(exported):
         return set(re.findall(r"@jax_custom_ar\(.*?config = (\{.*?\})", exported.mlir_module()))
 
-    today = attributes(samples.exported(kind))
-    assert len(today) == 2 and today == attributes(stored(kind))
+    today = attributes(samples.exported(kind, version))
+    assert len(today) == 2 and today == attributes(stored(kind, version))

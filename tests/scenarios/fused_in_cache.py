@@ -37,7 +37,9 @@ def check(kind, events):
     for fn, ours in ((jax.jit(layer), False), (car.fuse(jax.jit(layer)), True)):
         events.clear()
         program = fn.lower(*args).compile()
-        assert events["/jax/compilation_cache/cache_hits"] == (sys.argv[3] == "load"), events
+        # On CPUs only process 0 finds it, so there one process compiles while the other does not.
+        if jax.process_index() == 0:
+            assert events["/jax/compilation_cache/cache_hits"] == (sys.argv[3] == "load"), events
         assert ("by one_shot" in program.as_text()) == ours
     y, z = (np.asarray(array.addressable_data(0)) for array in program(*args))
     np.testing.assert_allclose(y, 1, rtol=1e-6)

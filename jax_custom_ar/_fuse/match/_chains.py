@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import Recompute
 from jax.extend.core import Var
 
 from jax_custom_ar._fuse.ir._graph import (
@@ -36,7 +36,10 @@ class Chain:
     Attributes:
       dtype: of the ranks' parts.
       options: the call's keywords that are not arrays.
+      squares: their sum in each row, which a backward pass reads. Where the columns are split, it
+        would otherwise take a collective.
       multiplied: whether a product reads the norm, or a scan that may hold one.
+      has_whole_residual: whether an earlier call, or iteration, gives that with whole columns.
       apart: whether the sum has another user, and so is a call of its own.
     """
 
@@ -47,7 +50,9 @@ class Chain:
     norms: tuple[Var, ...] = ()
     options: dict[str, Any] | None = None
     fp8: Fp8 | None = None
+    squares: tuple[Var, ...] = ()
     multiplied: bool = False
+    has_whole_residual: bool = False
     apart: bool = False
     notes: tuple[str, ...] = ()
 
@@ -78,7 +83,7 @@ class Chain:
 
     @property
     def results(self) -> tuple[Var, ...]:
-        return self.residuals + self.norms + (self.fp8.results if self.fp8 else ())
+        return self.residuals + self.norms + (self.fp8.results if self.fp8 else ()) + self.squares
 
     def anchor(self, graph: Graph) -> Step:
         """The step in whose place the call goes."""
@@ -107,15 +112,16 @@ def check_derivative(graph: Graph, chain: Chain) -> None:
         for policy in filter(None, (checkpoint.policy for checkpoint in step.checkpoints)):
             if step.call is None:
                 saved = policy(step.eqn.primitive, *(v.aval for v in step.inputs), **step.params)
-                if saved is not False and saved is not jax.ad_checkpoint.Recompute:
+                if saved is not False and saved is not Recompute:
                     raise Miss("a checkpoint's policy saves the sum")
         if chain.undecided and (term.factors or "pre_weight" in chain.operands):
             raise Miss("its derivative needs the sum itself")
 
 
 class _Finder:
-    def __init__(self, graph: Graph, training: bool, check: Callable[[Chain], None]) -> None:
+    def __init__(self, graph: Graph, training: bool, check: Callable[[Chain], object]) -> None:
         self.graph, self.training, self.check = graph, training, check
+        self.streams: list[Var] = [*graph.program.inputs] if graph.program.loops else []
         self.flaws: dict[Var, str] = {}
         self.norms = list(find_norms(graph, self.flaws))
         self.weighted = {
@@ -174,7 +180,8 @@ class _Finder:
         readers = {step.eqn.primitive.name for y in copies for step in self.graph.users[y]}
         carried = self.graph.program.loops and not copies.isdisjoint(self.graph.outputs)
         multiplied = carried or not readers.isdisjoint(("dot_general", "scan"))
-        return chain.replace(norms=norms, options=options, multiplied=multiplied)
+        squares = () if chain.written else (norm.squares,)
+        return chain.replace(norms=norms, options=options, squares=squares, multiplied=multiplied)
 
     def finish(
         self, found: Addition, operands: dict[str, Value], norm: Norm, stream: Var, total: Var
@@ -208,7 +215,9 @@ class _Finder:
                 continue
             if self.training:
                 check_derivative(self.graph, chain)
+            chain = chain.replace(has_whole_residual=operands.get("residual") in self.streams)
             self.check(chain)
+            self.streams += chain.residuals
             return chain
         raise flaws[0]
 
@@ -273,7 +282,7 @@ class _Finder:
 
 
 def find_chains(
-    graph: Graph, training: bool, check: Callable[[Chain], None], edge: str
+    graph: Graph, training: bool, check: Callable[[Chain], object], edge: str
 ) -> tuple[list[Chain], Callable[[Step], str]]:
     """The chains that end in a norm, and a function that says why another sum has none.
 
@@ -283,7 +292,7 @@ def find_chains(
     """
     finder, chains = _Finder(graph, training, check), []
     reasons: dict[Step, str] = {}
-    taken: set[Step | Var] = set()
+    taken: set[object] = set()
     for chain in finder.chains(reasons):
         if taken.isdisjoint(claims := (*chain.sums, *chain.results)):
             chains.append(chain)

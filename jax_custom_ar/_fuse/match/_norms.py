@@ -46,6 +46,7 @@ class Norm:
     """The norm of `z`. `results` are the values that equal it, by the weight that they carry."""
 
     z: Var
+    squares: Var  # their sum in each row
     eps: float | Value
     results: dict[Weight | None, list[Var]]
 
@@ -86,6 +87,7 @@ class _Statistic:
     """`factor * sum(z ** 2, axes) + eps`, where None is a factor that is not a constant."""
 
     z: Var
+    squares: Var
     axes: tuple[int, ...]
     factor: float | None
     eps: float | Value
@@ -104,7 +106,11 @@ def _statistic(graph: Graph, value: Value) -> _Statistic | None:
 def _statistic_made_by(graph: Graph, step: Step) -> _Statistic | None:
     if step.name == "reduce_sum":
         z = _squared(graph, step.inputs[0])
-        return _Statistic(z, tuple(step.params["axes"]), 1, 0.0) if isinstance(z, Var) else None
+        return (
+            _Statistic(z, step.outputs[0], tuple(step.params["axes"]), 1, 0.0)
+            if isinstance(z, Var)
+            else None
+        )
     orders = [step.inputs] if step.name == "div" else [step.inputs, step.inputs[::-1]]
     for inner, other in orders:
         if (scalar := graph.scalar(other)) is None or shape(inner) != shape(step.outputs[0]):
@@ -216,6 +222,6 @@ def find_norms(graph: Graph, misses: dict[Var, str]) -> Iterator[Norm]:
             eps = _eps(found, step.outputs[0])
             if not (results := _results(graph, found.z, step, power)):
                 raise Miss("the rows are not divided by their own root mean square")
-            yield Norm(found.z, eps, results)
+            yield Norm(found.z, found.squares, eps, results)
         except Miss as miss:
             misses[found.z] = str(miss)

@@ -134,7 +134,7 @@ def part(step: Step, blocks: Sequence[jax.Array], axes: Axes) -> jax.Array:
     """This device's part of the step's result, to be summed over `axes`."""
     if step.name == "dot_general":
         names = ("dimension_numbers", "precision", "preferred_element_type")
-        return lax.dot_general(*blocks, **{name: step.params[name] for name in names})
+        return lax.dot_general(blocks[0], blocks[1], **{name: step.params[name] for name in names})
     if step.name == "reduce_sum":
         return lax.reduce_sum(blocks[0], step.params["axes"])
     table, indices = blocks[0], blocks[1].astype(jnp.int32)
