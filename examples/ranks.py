@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 AXIS = "tp"
 SPLIT = PartitionSpec(AXIS)  # each rank holds a slice of the first dimension
@@ -31,14 +31,15 @@ class Ranks:
             )
 
     @classmethod
-    def on_mesh(cls, size: int, backend: str | None = None) -> "Ranks":
+    def on_mesh(cls, size: int, backend: str | None = None, explicit: bool = False) -> "Ranks":
         devices = jax.devices(backend)
         if not 1 <= size <= len(devices):
             raise ValueError(
                 f"size is {size}, but JAX has {len(devices)} {devices[0].platform} devices; "
                 f"pass 1 to {len(devices)}, or set JAX_NUM_CPU_DEVICES for a larger CPU mesh"
             )
-        return cls(size, Mesh(devices[:size], (AXIS,)))
+        kind = AxisType.Explicit if explicit else AxisType.Auto
+        return cls(size, Mesh(devices[:size], (AXIS,), axis_types=(kind,)))
 
     @classmethod
     def choose(cls, size: int) -> "Ranks":

@@ -1,0 +1,1 @@
+"""Times decode steps of examples/plain.py with and without `fuse`, a process for each rank."""

@@ -1,0 +1,67 @@
+"""What the command asks of its ranks, and what they answer."""
+
+import dataclasses
+import importlib
+from typing import Any
+
+import numpy as np
+
+from benchmarks.decode_step import LLAMA_3_8B, TINY
+from examples.blocks import Config
+
+XLA, FUSE, BY_HAND = FORMS = ("xla", "fuse", "by hand")
+# The tests' launcher has no annotations, and mypy would follow an import statement into it.
+launcher: Any = importlib.import_module("tests.launch")
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """The work of one set of processes. Rank 0 appends its answers to `log`, as lines of JSON."""
+
+    rows: list[int]
+    layers: int
+    context: int
+    steps: int
+    rounds: int
+    axes: str
+    tiny: bool
+    emulated: bool
+    threads: int
+    timeout: int
+    log: str = ""
+
+    @property
+    def config(self) -> Config:
+        return dataclasses.replace(TINY if self.tiny else LLAMA_3_8B, layers=self.layers)
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """The outcome at one size. Each dictionary has an entry for each of `FORMS`.
+
+    Attributes:
+      samples: microseconds a step, for each round.
+      collectives: how many of each kind the compiled step has.
+      errors: the relative distance of the logits from XLA's.
+      queuing: the largest share of a sample that a form's host spent on queuing it. Well below 1,
+        the device set the pace.
+      problems: why the times are not to be trusted, on any rank.
+    """
+
+    world: int
+    rows: int
+    samples: dict[str, list[float]]
+    collectives: dict[str, dict[str, int]]
+    errors: dict[str, float]
+    queuing: float
+    problems: list[str]
+
+    def median(self, form: str) -> float:
+        return float(np.median(self.samples[form]))
+
+    def spread(self, form: str) -> float:
+        low, high = np.percentile(self.samples[form], (25, 75))
+        return float(high - low)
+
+    def ratio(self, against: str) -> float:
+        return self.median(FUSE) / self.median(against)

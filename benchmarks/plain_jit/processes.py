@@ -1,0 +1,81 @@
+"""Starts a process for each rank, and hands on their answers as they come."""
+
+import ctypes
+import dataclasses
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
+from typing import Any
+
+from benchmarks.plain_jit.job import Job, launcher
+
+_FIRST_NCCL_TO_SHARE = 23000
+# Otherwise the host launches each collective, and sets the pace of XLA's form.
+_COMMAND_BUFFERS = "--xla_gpu_enable_command_buffer=+COLLECTIVES"
+
+
+class RankFailed(Exception):
+    """Its text is every rank's output."""
+
+
+def share_gpus(world: int) -> bool:
+    return 0 < launcher.find_gpus()[0] < world
+
+
+def check_nccl(path: Path) -> None:
+    version = ctypes.c_int()
+    try:
+        ctypes.CDLL(str(path.resolve())).ncclGetVersion(ctypes.byref(version))
+    except (OSError, AttributeError) as error:
+        raise ValueError(f"--nccl is {path}, which is no libnccl.so.2: {error}") from error
+    if version.value < _FIRST_NCCL_TO_SHARE:
+        major, minor = divmod(version.value // 100, 100)
+        raise ValueError(f"--nccl is version {major}.{minor}; ranks can share a GPU from 2.30 on")
+
+
+def _variables(world: int, nccl: Path | None) -> dict[str, str]:
+    # With a GPU in the machine, JAX is not to fall back to the CPU.
+    variables = {"JAX_PLATFORMS": "cuda" if launcher.find_gpus()[0] else "cpu"}
+    if nccl:
+        variables["LD_PRELOAD"] = str(nccl.resolve())
+    if share_gpus(world):
+        variables |= {
+            "NCCL_MULTI_RANK_GPU_ENABLE": "1",
+            "NCCL_HOSTID": "one",  # so that NCCL takes its peer-to-peer path
+            "NCCL_NVLS_ENABLE": "0",
+            "NCCL_MAX_CTAS": "16",  # every rank's blocks must be resident at once
+            "XLA_PYTHON_CLIENT_MEM_FRACTION": f"{0.5 / world:.3f}",
+        }
+    return variables
+
+
+def answers(job: Job, world: int, nccl: Path | None) -> Iterator[dict[str, Any]]:
+    # The launcher adds its own flags to these.
+    if _COMMAND_BUFFERS not in (flags := os.environ.get("XLA_FLAGS", "")):
+        os.environ["XLA_FLAGS"] = f"{_COMMAND_BUFFERS} {flags}"
+    with tempfile.NamedTemporaryFile("r") as log, ThreadPoolExecutor(1) as pool:
+        told = json.dumps(dataclasses.asdict(dataclasses.replace(job, log=log.name)))
+        running = pool.submit(
+            launcher.launch,
+            [sys.executable, "-m", "benchmarks.plain_jit.rank", told],
+            processes=world,
+            mps=share_gpus(world),
+            timeout=job.timeout,
+            grace=3,
+            variables=_variables(world, nccl),
+        )
+        unfinished, done = "", False
+        try:
+            while not done:
+                done = bool(wait([running], timeout=0.2).done)
+                *lines, unfinished = (unfinished + log.read()).split("\n")
+                yield from map(json.loads, lines)
+        finally:
+            if not done:
+                launcher.cancelled.set()
+    if any(result.returncode for result in running.result()):
+        raise RankFailed(launcher.transcript(running.result()))
