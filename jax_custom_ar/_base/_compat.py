@@ -104,9 +104,9 @@ def partition_spec(sharding: Any, mesh: Any) -> jax.P | None:
 
 
 def lower_for_each_device(
-    function: Callable[..., Any], blocks: Sequence[Any], mesh: Any, like: Any
+    function: Callable[..., Any], blocks: Sequence[Any], mesh: Any, platforms: Sequence[str]
 ) -> bytes:
-    """The module of `function` with every axis of `mesh` manual, for the platforms of `like`."""
+    """The module of `function` with every axis of `mesh` manual."""
     manual = mesh.abstract_mesh.update_axis_types(
         dict.fromkeys(mesh.axis_names, jax.sharding.AxisType.Manual)
     )
@@ -118,8 +118,8 @@ def lower_for_each_device(
         module = _mlir.build_mlir_module_helper(
             jax.make_jaxpr(function)(*blocks),
             name="on_each_device",
-            platforms=like.platforms,
-            backend=like.backend,
+            platforms=platforms,
+            backend=None,
             axis_context=SPMDAxisContext(mesh, frozenset(mesh.axis_names)),
         )
     return _mlir.module_to_bytecode(module)

@@ -42,10 +42,13 @@ def _warn_if_nothing_is_fused(name: str, rewritten: Rewritten) -> None:
         nonlocal warned
         if warned or any(f.steps and f.state in ("ours", "asked") for f in findings):
             return
-        known = [f for f in findings if f.reason and f.state not in ("no sum", "asked")]
-        known.sort(key=lambda finding: not (finding.steps or finding.written))
+        possible = (f for f in findings if f.state != "no sum")
+        known = [f for f in possible if f.steps or f.near or f.written or f.state == "ours"]
         reasons = [*dict.fromkeys(f"{f.source}: {f.reason}" for f in known)][:_REASONS_SHOWN]
-        why = "; ".join(reasons) or "it has no psum, and no product that is split over devices"
+        why = (
+            "; ".join(reasons)
+            or "it has no psum, and no product that is split over devices before a norm"
+        )
         warned = True
         message = f"fuse found nothing to fuse in {name}: {why}. Its .report(*args) lists every sum"
         warnings.warn(message, NothingFusedWarning, stacklevel=4)

@@ -110,7 +110,7 @@ def _possible_places(target: Target, sizes: _split.Sizes, strategy: str) -> list
 def _lower(gpu: bool, ctx: mlir.LoweringRuleContext, *args: Any, either: Either) -> Any:
     target = _lowering.target_of(ctx, gpu)
     if not target.shared:
-        return either.declined(_placement.NoSum("the program runs on one device"), args)
+        return either.declined(_split.NoSum("the program runs on one device"), args)
     if not target.can_ask or target.mesh is None:
         reason = (
             "its mesh axes are automatic, and XLA's partitioner cannot be asked in an exported "

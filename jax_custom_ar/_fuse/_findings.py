@@ -8,10 +8,11 @@ from typing import Literal
 
 from jax.extend import source_info_util
 
-from jax_custom_ar._fuse._placement import NoSum, Placement
+from jax_custom_ar._fuse._placement import Placement
 from jax_custom_ar._fuse.ir._graph import Miss, dtype, shape
 from jax_custom_ar._fuse.ir._program import PSUMS, Step
 from jax_custom_ar._fuse.match._chains import Chain
+from jax_custom_ar._fuse.match._split import NoSum
 
 _scopes = itertools.count()
 SCOPE_PATTERN = re.compile(r"\bfuse_\d+\b")
@@ -25,6 +26,7 @@ class Finding:
       state: "ours" once a call takes it, "asked" until the partitioner answers, "left" if it stays
         as it is, and "no sum" if it turns out to be none.
       written: whether it is a `psum` that stays one, unless a call takes it.
+      near: whether a norm, or nearly one, follows it.
       steps: those of its chain, if that has a norm.
       scope: the name under which its call is compiled.
     """
@@ -36,13 +38,14 @@ class Finding:
     steps: tuple[str, ...] = ()
     reason: str = ""
     scope: str = ""
+    near: bool = False
 
     @classmethod
-    def of(cls, step: Step, reason: str = "") -> "Finding":
+    def of(cls, step: Step, reason: str = "", near: bool = False) -> "Finding":
         total = step.params.get("psum", step).outputs[0]
         operand = f"{dtype(total)}[{','.join(map(str, shape(total)))}]"
         source = source_info_util.summarize(step.eqn.source_info)
-        return cls(source, operand, step.name in PSUMS, reason=reason)
+        return cls(source, operand, step.name in PSUMS, reason=reason, near=near)
 
 
 def _steps(chain: Chain, scaled: bool) -> tuple[str, ...]:

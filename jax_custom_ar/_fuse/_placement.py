@@ -14,10 +14,6 @@ from jax_custom_ar._fuse.match._chains import Chain
 from jax_custom_ar._rules._sharding import Layout
 
 
-class NoSum(Miss):
-    """Each device computes its block of every term alone."""
-
-
 @dataclasses.dataclass(frozen=True)
 class Placement:
     """Every device holds whole rows of each result, and `rows` says which.
@@ -86,7 +82,7 @@ def place(
             )
     axes = tuple(axis for axis in sizes if any(axis in own for own in by_term))
     if not axes:
-        raise NoSum("nothing that it adds up is split")
+        raise _split.NoSum("nothing that it adds up is split")
     factors = (
         f for term, own in zip(chain.terms, terms, strict=True) for f in own[len(term.inputs) :]
     )

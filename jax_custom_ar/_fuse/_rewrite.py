@@ -24,7 +24,7 @@ from jax_custom_ar._fuse.ir._program import (
 )
 from jax_custom_ar._fuse.ir._respell import respelled
 from jax_custom_ar._fuse.ir._run import apply, run
-from jax_custom_ar._fuse.match._chains import Chain, find_chains
+from jax_custom_ar._fuse.match._chains import Chain, Why, find_chains
 from jax_custom_ar._fuse.match._lone import find_lone_sums
 from jax_custom_ar._fuse.match._sums import is_sum
 
@@ -174,7 +174,7 @@ class Rewriter:
 
     def _chains(
         self, program: Program, edge: str
-    ) -> tuple[Graph, list[Chain], Callable[[Step], str]]:
+    ) -> tuple[Graph, list[Chain], Callable[[Step], Why]]:
         """Opens just those edges of `shard_map`s that a chain then crosses."""
         every, keys = _shard_maps.opened(program, self._training, lambda _: True)
         graph = Graph(every)
@@ -205,7 +205,7 @@ class Rewriter:
 
         def notes(chain: Chain, step: Step) -> list[str]:
             if not chain.has_norm:
-                return [why_not(step)]
+                return [why_not(step).reason]
             across = not made_late.isdisjoint(chain.results)
             return [
                 *chain.notes,
@@ -225,8 +225,9 @@ class Rewriter:
         ]
         taken = {step for chain in findings for step in chain.sums}
         for step in (s for s in graph.program.steps if s not in taken and is_sum(s)):
-            reasons = dict.fromkeys(filter(None, (why_not(step), why_left.get(step))))
-            found.left.append(Finding.of(step, "; ".join(reasons)))
+            reason, near = why_not(step)
+            reasons = dict.fromkeys(filter(None, (reason, why_left.get(step))))
+            found.left.append(Finding.of(step, "; ".join(reasons), near))
 
         program = Splice(graph, findings, self._strategy, self._training, found.twins).program()
         if self._training:

@@ -48,6 +48,14 @@ class Stateful:
 
     def run(self) -> tuple[Any, dict[Any, Any]]:
         """The call's result, and the new state of each part that it changed, by its path."""
+        try:
+            return self._run()
+        except Exception as error:
+            if type(error).__name__ == "TraceContextError":
+                error.add_note("Under fuse, pass an NNX object that is updated as an argument.")
+            raise
+
+    def _run(self) -> tuple[Any, dict[Any, Any]]:
         if not self._nodes:
             return self._fn(*self._whole[1], **self._whole[2]), {}
         nnx = self._nnx
@@ -66,7 +74,7 @@ class Stateful:
             path = "/".join(map(str, min(after.keys() ^ before.keys(), key=str)[1:]))
             raise ValueError(
                 f"the function adds or removes {path} of an NNX object, and fuse can only update "
-                "its values; create it beforehand, or use fuse(nnx.jit(function))"
+                "its values; create it beforehand"
             )
 
         def changed(path: Any) -> bool:

@@ -47,7 +47,7 @@ class _Pending:
     mesh: Mesh | AbstractMesh
     free: AbstractMesh  # the axes that are not manual
     dtypes: list[Any]
-    module: mlir.ModuleContext
+    platforms: Sequence[str]
     planning: Any
 
 
@@ -85,10 +85,11 @@ def emit(
     planning = _places.settings()
     place = (dict(mesh.shape), devices, sorted(map(str, manual_axes)), ctx.module_context.platforms)
     dtypes = [aval.dtype for aval in ctx.avals_in]  # type: ignore[attr-defined]
-    key = digest((identity, dtypes, place, planning, _setup.version())).encode()
+    arrays = [str(aval) for aval in (*ctx.avals_in, *ctx.avals_out)]
+    key = digest((identity, arrays, place, planning, _setup.version())).encode()
     free = {axis: size for axis, size in mesh.shape.items() if axis not in manual_axes}
     others = AbstractMesh(tuple(free.values()), tuple(free))
-    pending = _Pending([], mesh, others, dtypes, ctx.module_context, planning)
+    pending = _Pending([], mesh, others, dtypes, ctx.module_context.platforms, planning)
     pending = _pending.setdefault(key, pending)
     pending.choosers.append(choose)
     ctx.module_context.add_keepalive(pending)
@@ -146,7 +147,7 @@ def _partition(shapes: Any, shardings: Any, result_shape: Any, result: Any, key:
             jax.ShapeDtypeStruct(sharding.tile(shape).dimensions(), dtype)
             for sharding, shape, dtype in zip(shardings, shapes, pending.dtypes, strict=True)
         ]
-        module = _compat.lower_for_each_device(function, blocks, pending.mesh, pending.module)
+        module = _compat.lower_for_each_device(function, blocks, pending.mesh, pending.platforms)
     return module, shardings, _compat.tuple_sharding(result_shape, results) if many else results[0]
 
 

@@ -203,3 +203,18 @@ def test_a_report_needs_no_arrays_and_no_devices():
 def test_connecting_is_implicit_and_the_cache_tells_fused_from_unfused(way, tmp_path):
     for action in ("store", "load"):
         scenarios.run(way, "fused_in_cache", action, tmp_path, processes=2)
+
+
+def test_an_nnx_object_that_is_closed_over_is_refused_with_the_way_out():
+    model = Cached()
+    with pytest.raises(Exception, match="pass an NNX object that is updated as an argument"):
+        car.fuse(lambda: model())()
+
+
+def test_programs_of_several_sizes_are_alive_at_once():
+    step, (a, w, r) = car.fuse(jax.jit(block)), arguments()
+    sizes = [(a[:rows], w, r[:rows]) for rows in (1, 2, 4)]
+    for args, lowered in [(args, step.lower(*args)) for args in sizes]:
+        program = lowered.compile()
+        assert exchanges(program) == {"ours": 1}
+        assert_close(program(*args), block(*args))

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax.ad_checkpoint import Recompute
@@ -93,6 +93,13 @@ class Chain:
 
     def original(self, graph: Graph) -> Program:
         return graph.between(self.values, self.results)
+
+
+class Why(NamedTuple):
+    """Why a sum has no chain, and whether a norm, or nearly one, does follow it."""
+
+    reason: str
+    near: bool = True
 
 
 def check_derivative(graph: Graph, chain: Chain) -> None:
@@ -275,6 +282,8 @@ class _Finder:
                     yield self.finish(
                         found, name_operands(self.graph, found, norm.z), norm, stream, stream
                     )
+            except _split.NoSum:
+                continue
             except Miss as miss:
                 for term in found.terms if found else ():
                     for step in term.steps:
@@ -283,7 +292,7 @@ class _Finder:
 
 def find_chains(
     graph: Graph, training: bool, check: Callable[[Chain], object], edge: str
-) -> tuple[list[Chain], Callable[[Step], str]]:
+) -> tuple[list[Chain], Callable[[Step], Why]]:
     """The chains that end in a norm, and a function that says why another sum has none.
 
     Args:
@@ -298,25 +307,30 @@ def find_chains(
             chains.append(chain)
             taken.update(claims)
 
-    def why_not(step: Step) -> str:
-        return reasons.get(step) or _dead_end(graph, step, finder.flaws, edge, taken)
+    def why_not(step: Step) -> Why:
+        return (
+            Why(reasons[step])
+            if step in reasons
+            else _dead_end(graph, step, finder.flaws, edge, taken)
+        )
 
     return chains, why_not
 
 
-def _dead_end(graph: Graph, start: Step, flaws: dict[Var, str], edge: str, taken: set[Any]) -> str:
+def _dead_end(graph: Graph, start: Step, flaws: dict[Var, str], edge: str, taken: set[Any]) -> Why:
     """Why no norm was found after the sum `start`."""
     reached, blockers = list(start.outputs), []
     for value in reached:
         if value in flaws:
-            return flaws[value]
+            return Why(flaws[value])
         if value in taken:
-            return "it is added to another sum, whose call takes it as the residual"
+            return Why("it is added to another sum, whose call takes it as the residual")
         for step in graph.users[value]:
             if not (is_rounding(step) or is_reshape(step) or step.name in ADDS):
                 blockers.append(step.eqn.primitive.name)
             elif step.outputs[0] not in reached:
                 reached.append(step.outputs[0])
     if not graph.outputs.isdisjoint(reached):
-        return f"the sum leaves {edge} before any RMSNorm"
-    return f"the sum goes into {', '.join(dict.fromkeys(blockers))}, and not into an RMSNorm"
+        return Why(f"the sum leaves {edge} before any RMSNorm", near=False)
+    names = ", ".join(dict.fromkeys(blockers))
+    return Why(f"the sum goes into {names}, and not into an RMSNorm", near=False)

@@ -11,6 +11,7 @@ from jax.extend.core import Var
 from jax_custom_ar._fuse.ir._graph import Graph, Miss, shape
 from jax_custom_ar._fuse.ir._program import PSUMS, Step, equations, variables
 from jax_custom_ar._fuse.match._chains import Chain, check_derivative
+from jax_custom_ar._fuse.match._split import NoSum
 from jax_custom_ar._fuse.match._sums import check_sum, is_sum, total
 
 
@@ -95,6 +96,8 @@ def find_lone_sums(
             if training:
                 check_derivative(graph, chain)
             chains[chain] = check(chain)
+        except NoSum:
+            continue
         except Miss as miss:
             reasons |= dict.fromkeys(chain.sums, str(miss))
     for chain in _with_partners(graph, chains, _feeding(graph, carries)) if chains else ():

@@ -20,6 +20,10 @@ from jax_custom_ar._rules._sharding import Layout
 Sizes = Mapping[Any, int]
 
 
+class NoSum(Miss):
+    """Each device computes its block of every term alone."""
+
+
 def _is_look_up(step: Step) -> bool:
     table, indices = map(shape, step.inputs)
     rows = lax.GatherDimensionNumbers((len(indices) - 1,), (0,), (0,))
@@ -158,4 +162,4 @@ def described(step: Step) -> str:
         "mode",
         "fill_value",
     )
-    return f"{step.name}{[step.params.get(name) for name in names]}"
+    return f"{step.name}{shape(step.outputs[0])}{[step.params.get(name) for name in names]}"
