@@ -121,8 +121,7 @@ def _leaving_columns(step: Step, x: Any) -> Any:
         return x
     rows = (*sharding.spec, *[None] * x.ndim)[: x.ndim - 1]
     spec = PartitionSpec(*rows, PartitionSpec.UNCONSTRAINED)
-    loose = frozenset({*step.params["unconstrained_dims"], x.ndim - 1})
-    return apply(step, [x], sharding=sharding.update(spec=spec), unconstrained_dims=loose)[0]
+    return lax.with_sharding_constraint(x, sharding.update(spec=spec))
 
 
 def _product(step: Step, paths: Sequence[Sequence[Step]], *args: Any) -> Any:
