@@ -26,6 +26,7 @@ from jax_custom_ar._fuse.ir._respell import respelled
 from jax_custom_ar._fuse.ir._run import apply, run
 from jax_custom_ar._fuse.match._chains import Chain, Why, find_chains
 from jax_custom_ar._fuse.match._lone import find_lone_sums
+from jax_custom_ar._fuse.match._norms import find_norms
 from jax_custom_ar._fuse.match._sums import is_sum
 
 # The parameters that hold the jaxprs of each primitive that is entered as it stands.
@@ -230,11 +231,14 @@ class Rewriter:
             found.left.append(Finding.of(step, "; ".join(reasons), near))
 
         program = Splice(graph, findings, self._strategy, self._training, found.twins).program()
-        if self._training:
-            written = [chain for chain in chains if chain.written]
-            norms = {y: chain.terms[0].axes for chain in written for y in chain.norms}
-            norms |= {y: norms[made] for y, made in carries if y in carried_norms and made in norms}
-            program = with_our_backward_sums(program, norms, self._strategy)
+        if self._training and (written := [chain for chain in findings if chain.written]):
+            norms = [
+                y for norm in find_norms(graph, {}) for ys in norm.results.values() for y in ys
+            ]
+            axes = dict.fromkeys(chain.terms[0].axes for chain in written)
+            program = with_our_backward_sums(
+                program, {*norms, *carried_norms}, axes, self._strategy
+            )
         swaps = {s: [self._shard_map(s, found)] for s in program.steps if s.name == "shard_map"}
         found.program = _swapped(program, swaps)
         return found

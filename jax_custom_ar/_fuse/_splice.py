@@ -1,7 +1,7 @@
 """Puts calls in the place of chains, and keeps whatever else still has a user."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,6 +9,7 @@ import jax
 from jax.extend.core import Var
 
 from jax_custom_ar._api._fan_out import fan_out
+from jax_custom_ar._base._axes import Axes
 from jax_custom_ar._fuse import _calls, _placement, _whole_arrays
 from jax_custom_ar._fuse._either import Either, with_whole_columns
 from jax_custom_ar._fuse._findings import Findings
@@ -111,24 +112,27 @@ class Splice:
         )
 
 
-def _fan_out_as(pvary: Step, axes: Any, strategy: str, x: jax.Array) -> list[jax.Array]:
+def _fan_out_as(pvary: Step, axes: Axes, strategy: str, x: jax.Array) -> list[jax.Array]:
     return [retype(fan_out(x, axes, strategy=strategy), pvary.outputs[0].aval)]
 
 
-def with_our_backward_sums(program: Program, norms: Mapping[Var, Any], strategy: str) -> Program:
+def with_our_backward_sums(
+    program: Program, norms: set[Var], groups: Collection[Axes], strategy: str
+) -> Program:
     """A norm's gradient is summed where its type starts to vary. Does that once, with our sum.
 
-    `norms` gives the axes of the sum that each comes from.
+    `groups` are the axes that the program's own sums are over.
     """
     graph = Graph(program)
     first: dict[tuple[Var, object], Var] = {}
     steps = []
     for step in program.steps:
         y = graph.origin(step.inputs[0]) if step.name == "pvary" else None
-        if isinstance(y, Var) and y in norms and {*norms[y]} <= {*step.params["axes"]}:
+        over = (axes for axes in groups if {*axes} <= {*step.params["axes"]})
+        if isinstance(y, Var) and y in norms and (axes := next(over, None)):
             shared = first.setdefault((y, step.outputs[0].aval), step.outputs[0])
             if shared is step.outputs[0]:
-                step = step.replace(call=partial(_fan_out_as, step, norms[y], strategy))
+                step = step.replace(call=partial(_fan_out_as, step, axes, strategy))
             else:
                 step = step.replace(inputs=(shared,), call=lambda value: [value])
         steps.append(step)

@@ -76,8 +76,8 @@ def unfused_results():
 def test_a_flax_model_is_fused_trained_exported_and_served(ranks):
     group, fused = ranks(W), car.fuse(predict)
     training = functools.partial(descend, fused, on_vmap=group.mesh is None)
-    # Under a checkpoint a layer's sum is a call of its own, and under vmap no exchange at all.
-    with group.kernels_ran(at_least=STEPS * LAYERS * (group.mesh is not None)):
+    # Under a checkpoint a layer's sum is a plain call both ways, and under vmap no exchange.
+    with group.kernels_ran(at_least=STEPS * 2 * LAYERS * (group.mesh is not None)):
         (matrices, scales), losses = group.run(training, (MATRICES,), (SCALES, INPUTS))
     scales, losses = group.agreed((scales, losses))
     assert (np.diff(losses) < 0).all()

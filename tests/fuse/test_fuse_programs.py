@@ -165,6 +165,7 @@ def test_checkpoints_survive_and_training_needs_no_collective_of_xla():
     recomputed = on_mesh(PROGRAMS["scan_of_remat"][0])
     assert tanhs(car.fuse(recomputed)) == tanhs(recomputed) > tanhs(car.fuse(on_mesh(scanned)))
     assert cuda_calls(training(car.fuse(on_mesh(scanned))), *ARGS) == ["all_reduce", FUSED]
+    assert cuda_calls(training(car.fuse(recomputed)), *ARGS) == ["all_reduce"] * 2
 
 
 def test_a_gradient_program_can_be_fused():
