@@ -1,0 +1,1 @@
+"""Runs public JAX models, unchanged and small, with and without `fuse`."""

@@ -1,0 +1,57 @@
+"""A decode step of google/flax's Gemma example, with sandwich norms and its rules for sampling."""
+
+import importlib
+import sys
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from benchmarks.survey.adapters import (
+    CONTEXT,
+    DEVICES,
+    HIDDEN,
+    LAYERS,
+    MLP,
+    ROWS,
+    VOCAB,
+    Program,
+    new_tokens,
+)
+
+
+def gemma(checkout: Path) -> Program:
+    sys.path.insert(0, str(checkout / "examples/gemma"))
+    transformer, configs = map(importlib.import_module, ("transformer", "transformer_cfg"))
+    config = configs.TransformerConfig(
+        num_layers=LAYERS,
+        num_embed=VOCAB,
+        embed_dim=HIDDEN,
+        hidden_dim=MLP,
+        num_heads=4,
+        num_kv_heads=4,
+        head_dim=32,
+        attention_types=(configs.AttentionType.GLOBAL,) * LAYERS,
+        use_qk_norm=True,
+        use_post_attn_norm=True,
+        use_post_ffw_norm=True,
+        final_logit_softcap=None,
+        dtype=jnp.bfloat16,
+        weight_dtype=jnp.bfloat16,
+        shd_config=configs.ShardingConfig.fsdp_tp_sharding(is_sampling=True),
+    )
+
+    def by_head(entry: jax.Array) -> jax.Array:
+        return jax.reshard(entry, jax.P(None, None, "tp")) if entry.ndim == 4 else entry
+
+    mesh = jax.make_mesh((1, DEVICES), ("fsdp", "tp"))
+    with jax.set_mesh(mesh):
+        model = transformer.Transformer(config, rngs=nnx.Rngs(0))
+        cache = jax.tree.map(by_head, model.init_cache(CONTEXT, ROWS, jnp.bfloat16))
+
+    def step(model: Any, tokens: jax.Array, cache: Any) -> Any:
+        return model(tokens, jnp.zeros_like(tokens), cache, jnp.ones((ROWS, 1, CONTEXT), bool))
+
+    return Program(step, model, (new_tokens(), cache), mesh)
