@@ -3,7 +3,8 @@
 import argparse
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
@@ -11,8 +12,32 @@ import jax
 import numpy as np
 from tokenizers import Tokenizer
 
-from examples import checkpoint, llama
+import jax_custom_ar as car
+from examples import checkpoint, llama, plain
 from examples.ranks import Ranks
+
+
+def decode(
+    step: Callable[..., Any],
+    config: llama.Config,
+    ranks: Ranks,
+    params: llama.Params,
+    prompt: Sequence[int],
+    count: int,
+) -> Iterator[tuple[int, np.ndarray]]:
+    """Yields `count` greedy tokens of either form's `step`, each with the logits that chose it."""
+    if not prompt:
+        raise ValueError("prompt has no tokens; pass at least one")
+    if count < 1:
+        raise ValueError(f"asked for {count} new tokens; pass at least 1")
+    params = ranks.place(params, llama.param_specs(config))
+    cache = llama.empty_cache(config, ranks, 1, len(prompt) + count, params.embedding.dtype)
+    tokens, position = list(prompt), 0
+    for _ in range(count):
+        logits, cache = step(params, np.array([tokens], np.int32), cache, position)
+        last = np.asarray(logits)[0, -1]
+        tokens, position = [int(last.argmax())], position + len(tokens)
+        yield tokens[0], last
 
 
 def generate(
@@ -23,20 +48,15 @@ def generate(
     prompt: Sequence[int],
     count: int,
 ) -> Iterator[tuple[int, np.ndarray]]:
-    """Yields `count` greedy tokens, each with the logits that chose it."""
-    if not prompt:
-        raise ValueError("prompt has no tokens; pass at least one")
-    if count < 1:
-        raise ValueError(f"asked for {count} new tokens; pass at least 1")
+    """`decode` with the `shard_map` form."""
     step = jax.jit(llama.parallel_forward(config, reduction, ranks), donate_argnums=2)
-    params = ranks.place(params, llama.param_specs(config))
-    cache = llama.empty_cache(config, ranks, 1, len(prompt) + count, params.embedding.dtype)
-    tokens, position = list(prompt), 0
-    for _ in range(count):
-        logits, cache = step(params, np.array([tokens], np.int32), cache, position)
-        last = np.asarray(logits)[0, -1]
-        tokens, position = [int(last.argmax())], position + len(tokens)
-        yield tokens[0], last
+    return decode(step, config, ranks, params, prompt, count)
+
+
+def plain_step(config: llama.Config, fuse: bool) -> Callable[..., Any]:
+    """The plain form's step: (params, tokens, cache, position) -> (logits, cache)."""
+    step = jax.jit(partial(plain.forward, config), donate_argnums=2)
+    return car.fuse(step) if fuse else step
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -50,11 +70,23 @@ def _parser() -> argparse.ArgumentParser:
     add("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
     add("--strategy", help="the fused call's strategy (default: auto)")
     add("--shard-residual", action="store_true", help="each rank keeps only its residual rows")
-    add("--unfused", action="store_true", help="psum, add and RMSNorm in plain JAX")
+    add("--unfused", action="store_true", help="plain JAX, without this library")
+    add("--plain", action="store_true", help="the model as plain jit and shardings, under fuse")
+    add("--axes", choices=["automatic", "explicit"], help="--plain's mesh (default: automatic)")
     return parser
 
 
+def _plain_ranks(size: int, axes: str) -> Ranks:
+    """The partitioner needs a device for each rank, so too few GPUs mean a CPU mesh."""
+    backend = None if size <= jax.device_count() else "cpu"
+    return Ranks.on_mesh(size, backend, explicit=axes == "explicit")
+
+
 def _run(args: argparse.Namespace) -> str:
+    if args.plain and (args.strategy or args.shard_residual):
+        raise ValueError("--strategy and --shard-residual need the shard_map form; drop --plain")
+    if args.axes and not args.plain:
+        raise ValueError("--axes is for the plain form; add --plain")
     reduction: llama.Reduction = llama.Fused(args.strategy or "auto", args.shard_residual)
     if args.unfused:
         if args.strategy or args.shard_residual:
@@ -70,11 +102,20 @@ def _run(args: argparse.Namespace) -> str:
     end_tokens = np.ravel(checkpoint.read_settings(folder).get("eos_token_id", []))
     config, params = checkpoint.load(folder, args.dtype, args.layers)
     config.check_ranks(args.ranks)
-    ranks = Ranks.choose(args.ranks)
-    print(f"{config.layers} layers, {args.dtype}, {ranks}, {reduction}", file=sys.stderr)
-
     prompt = list(tokenizer.encode(args.prompt).ids)
-    steps = generate(config, reduction, ranks, params, prompt, args.tokens)
+    if args.plain:
+        axes = args.axes or "automatic"
+        ranks = _plain_ranks(args.ranks, axes)
+        form = (
+            f"jit over {ranks.devices}, {axes} axes, {'without' if args.unfused else 'with'} fuse"
+        )
+        step = plain_step(config, fuse=not args.unfused)
+        steps = decode(step, config, ranks, params, prompt, args.tokens)
+    else:
+        ranks = Ranks.choose(args.ranks)
+        form = f"{ranks}, {reduction}"
+        steps = generate(config, reduction, ranks, params, prompt, args.tokens)
+    print(f"{config.layers} layers, {args.dtype}, {form}", file=sys.stderr)
     new = takewhile(lambda token: token not in end_tokens, (token for token, _ in steps))
     return tokenizer.decode([*prompt, *new])
 

@@ -48,10 +48,15 @@ class Ranks:
             return cls(size)
         return cls.on_mesh(size)
 
-    def __str__(self) -> str:
+    @property
+    def devices(self) -> str:
         if self.mesh is None:
-            return f"{self.size} vmap ranks on one {jax.devices()[0].device_kind}"
-        return f"shard_map over {self.size} x {self.mesh.devices[0].device_kind}"
+            return f"one {jax.devices()[0].device_kind}"
+        return f"{self.size} x {self.mesh.devices[0].device_kind}"
+
+    def __str__(self) -> str:
+        way = f"{self.size} vmap ranks on" if self.mesh is None else "shard_map over"
+        return f"{way} {self.devices}"
 
     def place(self, tree: Any, specs: Any) -> Any:
         """Puts `tree` on the devices once, so that calls do not copy it."""

@@ -23,6 +23,8 @@ REFERENCE = json.loads(REFERENCE_FILE.read_text())
 TOLERANCE = 1e-3
 WORLD = 3
 TINY = llama.Config(vocab=32, hidden=32, intermediate=48, layers=2, heads=6, kv_heads=3, head_dim=8)
+FUSED_STEPS = ("psum", "residual", "norm")
+on_either_axes = pytest.mark.parametrize("explicit", [False, True], ids=["automatic", "explicit"])
 
 CUT_FOLDER = os.environ.get("JAX_CUSTOM_AR_TEST_CHECKPOINT", "")
 HAVE_CUT = bool(CUT_FOLDER) and (Path(CUT_FOLDER) / "model.safetensors").is_file()
@@ -88,13 +90,44 @@ def test_whole_model_matches_transformers(whole_folder):
 
 
 @pytest.mark.download
-def test_unfused_command_prints_transformers_text():
+@pytest.mark.parametrize(
+    "options",
+    ["--unfused", "--plain --unfused", "--plain", "--plain --axes=explicit"],
+)
+def test_command_prints_transformers_text(options):
     # A fresh process, so the command has to set up its own CPU mesh.
     env = {k: v for k, v in os.environ.items() if k not in ("JAX_NUM_CPU_DEVICES", "PJRT_NPROC")}
-    command = [sys.executable, "-m", "examples.generate", REFERENCE["prompt"], "--unfused"]
+    command = [sys.executable, "-m", "examples.generate", REFERENCE["prompt"], *options.split()]
     result = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert result.stdout == REFERENCE["text"] + "\n"
+    assert ("with fuse" in result.stderr) == ("--unfused" not in options)
+
+
+def assert_two_sums_a_layer_are_fused(config, ranks, params):
+    params = ranks.place(params, llama.param_specs(config))
+    cache = llama.empty_cache(config, ranks, 1, 8, params.embedding.dtype)
+    report = generate.plain_step(config, fuse=True).report(params, np.array([[1]]), cache, 0)
+    assert [site.steps for site in report.fused] == [FUSED_STEPS] * 2 * config.layers
+    assert not report.missed and not report.note
+
+
+@pytest.mark.download
+@on_either_axes
+def test_fuse_takes_every_sum_of_the_whole_plain_model(whole_folder, explicit):
+    config, params = checkpoint.load(whole_folder, jnp.float32)
+    assert_two_sums_a_layer_are_fused(config, Ranks.on_mesh(WORLD, "cpu", explicit), params)
+
+
+@on_either_axes
+def test_plain_form_gives_the_logits_of_the_shard_map_form(explicit):
+    params = jax.device_get(llama.random_params(TINY, jax.random.key(2), jnp.float32))
+    ranks, prompt = Ranks.on_mesh(WORLD, "cpu", explicit), [3, 1, 4]
+    expected = [row for _, row in generate.generate(TINY, Unfused(), Ranks(1), params, prompt, 3)]
+    for fuse in (False, True):
+        steps = generate.decode(generate.plain_step(TINY, fuse), TINY, ranks, params, prompt, 3)
+        np.testing.assert_allclose([row for _, row in steps], expected, rtol=0, atol=1e-4)
+    assert_two_sums_a_layer_are_fused(TINY, ranks, params)
 
 
 @needs_cut
@@ -182,3 +215,17 @@ def test_unfused_refuses_options_of_the_fused_call(option, capsys):
     with pytest.raises(SystemExit):
         generate.main(["--unfused", option])
     assert "drop --unfused" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--plain", "--shard-residual"], "drop --plain"),
+        (["--plain", "--strategy=two_shot"], "drop --plain"),
+        (["--axes=explicit"], "add --plain"),
+    ],
+)
+def test_each_form_refuses_the_options_of_the_other(options, message, capsys):
+    with pytest.raises(SystemExit):
+        generate.main(options)
+    assert message in capsys.readouterr().err
