@@ -72,7 +72,7 @@ def _fused(
     def fused(*args: Any, **kwargs: Any) -> Any:
         # The arguments are closed over, so that `fn` sees flags and strings as they were passed.
         call = Stateful(fn, args, kwargs)
-        jaxpr, rebuild = trace(call.run)
+        jaxpr, consts, rebuild = trace(call.run)
         # A program that nothing differentiates need keep no checkpoints and no custom rules.
         pure = all(isinstance(effect, _compat.NamedAxisEffect) for effect in jaxpr.effects)
         rewritten = (forward if pure else training).rewrite(jaxpr)
@@ -82,12 +82,12 @@ def _fused(
             found.append(rewritten)
         program: Callable[..., Any] = functools.partial(run, rewritten.program)
         if not rewritten.chains:
-            program = lambda *consts: jax.core.eval_jaxpr(jaxpr.jaxpr, consts)  # noqa: E731
+            program = lambda *c: jax.core.eval_jaxpr(jaxpr.jaxpr, c)  # noqa: E731
         elif pure:
             program = differentiated_as(
                 program, lambda *c: run(training.rewrite(jaxpr).program, *c)
             )
-        result, changes = rebuild(program(*jaxpr.consts))
+        result, changes = rebuild(program(*consts))
         if found is None:
             call.update(changes)
         return result

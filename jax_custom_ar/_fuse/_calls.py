@@ -16,7 +16,7 @@ from jax_custom_ar._call._call import Call
 from jax_custom_ar._call._collective import Collective
 from jax_custom_ar._call._quant import FP8, DynamicFP8
 from jax_custom_ar._fuse.ir._graph import dtype, shape
-from jax_custom_ar._fuse.match._chains import Chain
+from jax_custom_ar._fuse.match._chain import Chain
 from jax_custom_ar._fuse.match._fp8 import LIMIT
 from jax_custom_ar._fuse.match._sums import Term
 from jax_custom_ar._rules._dispatch import dispatch

@@ -11,7 +11,7 @@ from jax.extend import source_info_util
 from jax_custom_ar._fuse._placement import Placement
 from jax_custom_ar._fuse.ir._graph import Miss, dtype, shape
 from jax_custom_ar._fuse.ir._program import PSUMS, Step
-from jax_custom_ar._fuse.match._chains import Chain
+from jax_custom_ar._fuse.match._chain import Chain
 from jax_custom_ar._fuse.match._split import NoSum
 
 _scopes = itertools.count()

@@ -10,7 +10,7 @@ from jax_custom_ar._base._axes import Axes
 from jax_custom_ar._fuse import _calls
 from jax_custom_ar._fuse.ir._graph import Miss, dtype, shape
 from jax_custom_ar._fuse.match import _split
-from jax_custom_ar._fuse.match._chains import Chain
+from jax_custom_ar._fuse.match._chain import Chain
 from jax_custom_ar._rules._sharding import Layout
 
 

@@ -24,7 +24,8 @@ from jax_custom_ar._fuse.ir._program import (
 )
 from jax_custom_ar._fuse.ir._respell import respelled
 from jax_custom_ar._fuse.ir._run import apply, run
-from jax_custom_ar._fuse.match._chains import Chain, Why, find_chains
+from jax_custom_ar._fuse.match._chain import Chain
+from jax_custom_ar._fuse.match._chains import Why, find_chains
 from jax_custom_ar._fuse.match._lone import find_lone_sums
 from jax_custom_ar._fuse.match._norms import find_norms
 from jax_custom_ar._fuse.match._sums import is_sum

@@ -23,7 +23,7 @@ from jax_custom_ar._fuse._whole_arrays import widening
 from jax_custom_ar._fuse.ir._graph import ADDS, PLACEMENTS, Graph, Miss, dtype, is_rounding, shape
 from jax_custom_ar._fuse.ir._program import Program, Step, Value, may_sum, renamed, variables
 from jax_custom_ar._fuse.ir._run import run
-from jax_custom_ar._fuse.match._chains import Chain
+from jax_custom_ar._fuse.match._chain import Chain
 from jax_custom_ar._fuse.match._fp8 import find_fp8
 from jax_custom_ar._fuse.match._norms import Norm, Weight, find_norms
 from jax_custom_ar._fuse.match._split import typed

@@ -21,7 +21,7 @@ from jax_custom_ar._fuse.ir._graph import CAST, Graph, Miss, dtype, shape
 from jax_custom_ar._fuse.ir._program import Program, Step, Value, from_jaxpr
 from jax_custom_ar._fuse.ir._respell import respelled
 from jax_custom_ar._fuse.ir._run import run
-from jax_custom_ar._fuse.match._chains import Chain
+from jax_custom_ar._fuse.match._chain import Chain
 from jax_custom_ar._fuse.match._fp8 import LIMIT, ROWS_FILLED, find_fp8
 from jax_custom_ar._fuse.match._sums import Addition, addition, check_sum
 from jax_custom_ar._rules import _sharding
@@ -90,63 +90,48 @@ class _Edited:
             "out_specs", rest(self.step.params["out_specs"]), outputs=rest(self.step.outputs)
         )
 
-    def sum_outside(self, result: Var, inner: Var, found: Addition, spec: PartitionSpec) -> None:
-        psum, axes, graph = found.terms[-1].step, found.terms[0].axes, Graph(self.body)
-        inside, psum = psum, self.step.from_line_of(psum)
+    def sum_outside(self, result: Var, inner: Var, found: Addition, spec: PartitionSpec) -> Var:
+        """Returns the sum outside."""
+        psum, axes = found.terms[-1].step, found.terms[0].axes
+        like, chain = self.step.from_line_of(psum), Chain(found.terms, found.dtype, {}, (inner,))
         aval: Any = result.aval
-        chain = Chain(found.terms, found.dtype, {}, (inner,))
 
         def stacked(*values: Any) -> jax.Array:
             return _calls.written_part(chain, _calls.by_term(chain, values)[0])[None]
 
         ranks = math.prod(self.step.params["mesh"].shape[axis] for axis in axes)
         explicit = tuple(axis for axis in axes if axis in aval.sharding.mesh.explicit_axes)
-        parts = _like(
-            aval, (ranks, *aval.shape), found.dtype, (explicit or None, *aval.sharding.spec)
-        )
-        self._give(
-            inside.made_up("parts", stacked, chain.values, Var(inner.aval)),
-            parts,
-            PartitionSpec(axes, *spec),
-        )
-        total = _like(aval, aval.shape, found.dtype, aval.sharding.spec)
-        self.after.append(
-            psum.made_up(
-                "reduce_sum",
-                partial(jax.lax.reduce_sum, axes=(0,)),
-                [parts],
-                total,
-                axes=(0,),
-                psum=inside,
-            )
-        )
+        typed = explicit or None, *aval.sharding.spec
+        parts = _like(aval, (ranks, *aval.shape), found.dtype, typed)
+        own = psum.made_up("parts", stacked, chain.values, Var(inner.aval))
+        self._give(own, parts, PartitionSpec(axes, *spec))
+
+        total = summed = _like(aval, aval.shape, found.dtype, aval.sharding.spec)
+        add_up = partial(jax.lax.reduce_sum, axes=(0,))
+        self.after.append(like.made_up("reduce_sum", add_up, [parts], total, axes=(0,), psum=psum))
         for other, add in reversed(found.others):
-            vector = graph.vector(other, aval.shape[-1])
-            if vector is not None and graph.same_over(
-                vector, set(self.step.params["newly_manual_axes"])
-            ):
-                given = _like(aval, aval.shape[-1:], dtype(other), [None])
-                export = partial(_as, given.aval, aval.shape[-1:])
-                self._give(
-                    add.made_up("bias", export, [vector], Var(other.aval)), given, PartitionSpec()
-                )
-            else:
-                given = _like(aval, aval.shape, dtype(other), aval.sharding.spec)
-                self._give(
-                    add.made_up(
-                        "rest", partial(_as, other.aval, shape(inner)), [other], Var(other.aval)
-                    ),
-                    given,
-                    spec,
-                )
-            total = self._cast(
-                psum, total, _like(aval, aval.shape, dtype(other), aval.sharding.spec)
-            )
-            added = Var(total.aval)
-            self.after.append(psum.made_up("add", _add, [total, given], added))
-            total = added
-        self._cast(psum, total, result)
+            given = self._give_addend(other, add, result, spec)
+            cast = self._cast(like, total, _like(aval, aval.shape, dtype(other), typed[1:]))
+            total = Var(cast.aval)
+            self.after.append(like.made_up("add", _add, [cast, given], total))
+        self._cast(like, total, result)
         self._drop(result)
+        return summed
+
+    def _give_addend(self, other: Value, add: Step, result: Var, spec: PartitionSpec) -> Var:
+        """Returns what the body adds to its sum: a bias as a vector, and anything else whole."""
+        aval: Any = result.aval
+        graph, manual = Graph(self.body), set(self.step.params["newly_manual_axes"])
+        vector = graph.vector(other, aval.shape[-1])
+        if vector is not None and graph.same_over(vector, manual):
+            value, sizes, spec = vector, aval.shape[-1:], PartitionSpec()
+            given = _like(aval, sizes, dtype(other), [None])
+        else:
+            value, sizes = other, shape(add.outputs[0])
+            given = _like(aval, aval.shape, dtype(other), aval.sharding.spec)
+        export = partial(_as, other.aval, sizes)
+        self._give(add.made_up("addend", export, [value], Var(other.aval)), given, spec)
+        return given
 
     def _cast(self, like: Step, value: Var, to: Var) -> Var:
         self.after.append(like.made_up(CAST, lambda x: x.astype(dtype(to)), [value], to))
@@ -268,9 +253,7 @@ def opened(
         edited, graph = _Edited(step, body), Graph(body)
         for result, inner, found, spec in _sums_at_the_end(step, graph):
             if wanted(result):
-                first = len(edited.after)
-                edited.sum_outside(result, inner, found, spec)
-                keys[edited.after[first].outputs[0]] = result
+                keys[edited.sum_outside(result, inner, found, spec)] = result
         for index, codes, largest in () if training else _casts_at_the_start(step, graph):
             if wanted((step, index)):
                 keys[edited.quantise_outside(index, codes, largest)] = step, index

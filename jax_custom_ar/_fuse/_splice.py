@@ -16,7 +16,7 @@ from jax_custom_ar._fuse._findings import Findings
 from jax_custom_ar._fuse.ir._graph import Graph
 from jax_custom_ar._fuse.ir._program import Program, Step, Value
 from jax_custom_ar._fuse.match import _split
-from jax_custom_ar._fuse.match._chains import Chain
+from jax_custom_ar._fuse.match._chain import Chain
 from jax_custom_ar._rules._transposes import retype
 
 

@@ -6,10 +6,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr
 
 
-def trace(fn: Callable[[], Any]) -> tuple[Any, Callable[[list[Any]], Any]]:
-    """The jaxpr of `fn`, and a function that puts values for its outputs into `fn`'s result."""
+def trace(fn: Callable[[], Any]) -> tuple[Any, list[Any], Callable[[list[Any]], Any]]:
+    """The jaxpr of `fn`, its constants, and a function that makes `fn`'s result of its outputs.
+
+    The jaxpr holds None for each constant, so that a rule which keeps it keeps no tracer alive.
+    """
     found: list[Any] = []
 
     def traced() -> list[Any]:
@@ -26,7 +30,8 @@ def trace(fn: Callable[[], Any]) -> tuple[Any, Callable[[list[Any]], Any]]:
             others[i] if i in others else next(arrays) for i in range(tree.num_leaves)
         )
 
-    return jax.make_jaxpr(traced)(), rebuild
+    closed = jax.make_jaxpr(traced)()
+    return ClosedJaxpr(closed.jaxpr, [None] * len(closed.consts)), [*closed.consts], rebuild
 
 
 class Stateful:

@@ -50,7 +50,7 @@ def declared(world: int) -> Topology | None:
     return topology if topology is not None and topology.world == world else None
 
 
-def _with_devices(mesh: Mesh | AbstractMesh | None) -> Mesh | None:
+def with_devices(mesh: Mesh | AbstractMesh | None) -> Mesh | None:
     """The mesh that an abstract one stands for, as `jit` shows no other to what it lowers.
 
     It is that of `jax.set_mesh`, or else the one that arrays are on. A wrong guess cannot give a
@@ -141,7 +141,7 @@ class Target:
         device_sets: Sequence[Sequence[jax.Device]] = []
         if call.ranks.stacked is not None:
             device_sets = [[device] for device in self._local_devices()]
-        elif self.at_hand and (mesh := _with_devices(self.mesh)) and mesh.local_devices:
+        elif self.at_hand and (mesh := with_devices(self.mesh)) and mesh.local_devices:
             device_sets = [list(mesh.devices.flat)]
         groups, multicast = self.groups(call), call.ranks.strategy == "multicast"
         connections = [

@@ -81,6 +81,7 @@ def emit(
       choose: gives the work, or else for each result the operand that already is that.
       identity: whose `repr` is the same, in any process, only where `choose` does the same.
     """
+    mesh = _places.with_devices(mesh) or mesh  # now, while `jax.set_mesh` is sure to hold
     devices = mesh.device_ids.tolist() if isinstance(mesh, Mesh) else None
     planning = _places.settings()
     place = (dict(mesh.shape), devices, sorted(map(str, manual_axes)), ctx.module_context.platforms)

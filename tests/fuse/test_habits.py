@@ -218,3 +218,10 @@ def test_programs_of_several_sizes_are_alive_at_once():
         program = lowered.compile()
         assert exchanges(program) == {"ours": 1}
         assert_close(program(*args), block(*args))
+
+
+def test_no_tracer_outlives_its_trace():
+    args = arguments()
+    with jax.checking_leaks():
+        assert exchanges(car.fuse(jax.jit(block)).lower(*args).compile()) == {"ours": 1}
+        jax.jit(jax.grad(lambda *a: jax.tree.leaves(car.fuse(block)(*a))[0].sum()))(*args)

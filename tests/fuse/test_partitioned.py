@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +15,7 @@ import jax_custom_ar as car
 from jax_custom_ar._fuse._compiled import collectives
 from tests.fuse.models import LAYERS, H, Model, Style
 from tests.fuse.programs import compiled, exchanges, products
-from tests.support.unfused import assert_close, normal, rms_norm
+from tests.support.unfused import BF16, assert_close, normal, rms_norm
 
 pytestmark = pytest.mark.filterwarnings("error::jax_custom_ar.NothingFusedWarning")
 
@@ -229,3 +230,68 @@ def test_the_kernels_run(ranks, style):
     want = np.asarray(jax.jit(alone)(*alone.arguments()))
     for index, got in shards:
         assert_close(got, want[index], 1e-4)
+
+
+class Layer(nn.Module):
+    dtype: object
+    norm_dtype: object
+
+    @nn.compact
+    def __call__(self, h, _):
+        def dense(features, names):
+            init = nn.with_partitioning(nn.initializers.lecun_normal(), names)
+            ones = nn.initializers.ones
+            return nn.Dense(features, dtype=self.dtype, kernel_init=init, bias_init=ones)
+
+        y = nn.RMSNorm(dtype=self.norm_dtype)(h)
+        out = dense(H, ("tp", None))(nn.gelu(dense(2 * H, (None, "tp"))(y)))
+        return h + nn.Dropout(0.1, deterministic=True)(out), None
+
+
+@pytest.mark.parametrize("norm_dtype", [None, BF16], ids=["float32_norm", "bfloat16_norm"])
+@pytest.mark.parametrize("stream", [BF16, np.float32], ids=["bfloat16", "float32"])
+def test_flax_layers_with_float32_parameters_in_a_generation_loop(stream, norm_dtype):
+    options = {"variable_axes": {"params": 0}, "split_rngs": {"params": True}, "length": LAYERS}
+    stack = nn.scan(nn.remat(Layer), metadata_params={nn.PARTITION_NAME: None}, **options)
+    net = stack(BF16, norm_dtype)
+    h, mesh = normal(0, 4, H, dtype=stream), Style().mesh()
+    boxed = net.init(jax.random.key(0), h, None)
+    params = jax.device_put(nn.unbox(boxed), nn.get_sharding(boxed, mesh))
+
+    def generate(params, h, net=net):
+        def step(state):
+            return state[0] + 1, jnp.tanh(net.apply(params, state[1], None)[0])
+
+        return lax.while_loop(lambda state: state[0] < 2, step, (0, h))[1]
+
+    args = params, jax.device_put(h, NamedSharding(mesh, P("dp")))
+    (site,) = car.fuse(generate).report(*args).fused
+    assert site.steps == ("psum", "bias", "residual", "norm")
+    exact = generate(jax.tree.map(np.asarray, params), np.asarray(h, np.float32), stack(None, None))
+    as_written = {"xla_allow_excess_precision": False}  # Or XLA skips the model's own roundings.
+    both = (jax.jit(f, compiler_options=as_written) for f in (car.fuse(generate), generate))
+    ours, theirs = (f(*args) for f in both)
+    errors = [np.linalg.norm(np.asarray(y, np.float32) - exact) for y in (ours, theirs)]
+    assert ours.dtype == theirs.dtype
+    assert 0 < errors[0] <= 1.25 * errors[1]  # Both round to bfloat16, in different places.
+
+
+def test_a_weight_that_comes_from_a_later_chain():
+    def fn(a, w, r):
+        first, second = a @ w, (a * a) @ w
+        z, later = r + first, r + second
+        return rms_norm(z, later[0]), rms_norm(later)
+
+    args = placed(P(None, "tp"), P("tp"), P())
+    assert_close(*(compiled(f, *args)(*args) for f in (car.fuse(fn), fn)))
+
+
+def test_a_weight_that_the_jitted_function_closes_over():
+    a, w, r = placed(P(None, "tp"), P("tp"), P())
+
+    def fn(a, r):
+        return rms_norm(r + a @ w)
+
+    ours, theirs = (compiled(f, a, r) for f in (car.fuse(fn), fn))
+    assert (exchanges(ours), exchanges(theirs)) == ({"ours": 1}, {"all-reduce": 1})
+    assert_close(ours(a, r), theirs(a, r))

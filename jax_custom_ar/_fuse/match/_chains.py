@@ -1,11 +1,9 @@
 """Joins sums, norms and FP8 casts into chains that one call computes."""
 
-import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax.ad_checkpoint import Recompute
 from jax.extend.core import Var
 
 from jax_custom_ar._fuse.ir._graph import (
@@ -19,80 +17,13 @@ from jax_custom_ar._fuse.ir._graph import (
     is_rounding,
     shape,
 )
-from jax_custom_ar._fuse.ir._program import Program, Step, Value, free_axes, variables
+from jax_custom_ar._fuse.ir._program import Step, Value, variables
 from jax_custom_ar._fuse.match import _split
-from jax_custom_ar._fuse.match._fp8 import Fp8, find_fp8
+from jax_custom_ar._fuse.match._chain import Chain, check_derivative
+from jax_custom_ar._fuse.match._fp8 import find_fp8
 from jax_custom_ar._fuse.match._norms import Norm, Weight, find_norms
-from jax_custom_ar._fuse.match._sums import Addition, Term, addition, check_sum, name_operands
+from jax_custom_ar._fuse.match._sums import Addition, addition, check_sum, name_operands
 from jax_custom_ar._rules._transposes import varying
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Chain:
-    """One call, which gives `residuals`, `norms` and the results of `fp8`.
-
-    With no norm it is a plain all-reduce, and its `operands` are added afterwards.
-
-    Attributes:
-      dtype: of the ranks' parts.
-      options: the call's keywords that are not arrays.
-      squares: their sum in each row, which a backward pass reads. Where the columns are split, it
-        would otherwise take a collective.
-      multiplied: whether a product reads the norm, or a scan that may hold one.
-      has_whole_residual: whether an earlier call, or iteration, gives that with whole columns.
-      apart: whether the sum has another user, and so is a call of its own.
-    """
-
-    terms: tuple[Term, ...]
-    dtype: Any
-    operands: dict[str, Value]
-    residuals: tuple[Var, ...]
-    norms: tuple[Var, ...] = ()
-    options: dict[str, Any] | None = None
-    fp8: Fp8 | None = None
-    squares: tuple[Var, ...] = ()
-    multiplied: bool = False
-    has_whole_residual: bool = False
-    apart: bool = False
-    notes: tuple[str, ...] = ()
-
-    def replace(self, **changes: Any) -> "Chain":
-        return dataclasses.replace(self, **changes)
-
-    @property
-    def has_norm(self) -> bool:
-        return self.options is not None
-
-    @property
-    def written(self) -> bool:
-        return self.terms[0].written
-
-    @property
-    def undecided(self) -> bool:
-        """Whether only XLA's partitioner will know if there is a sum."""
-        return not self.written and free_axes(self.residuals[0].aval)[1]
-
-    @property
-    def sums(self) -> list[Step]:
-        return list(dict.fromkeys(step for term in self.terms for step in term.steps))
-
-    @property
-    def values(self) -> tuple[Value, ...]:
-        """What the call takes."""
-        return (*(value for term in self.terms for value in term.values), *self.operands.values())
-
-    @property
-    def results(self) -> tuple[Var, ...]:
-        return self.residuals + self.norms + (self.fp8.results if self.fp8 else ()) + self.squares
-
-    def anchor(self, graph: Graph) -> Step:
-        """The step in whose place the call goes."""
-        step = graph.maker(self.residuals[0])
-        assert step is not None
-        return step
-
-    def original(self, graph: Graph) -> Program:
-        return graph.between(self.values, self.results)
 
 
 class Why(NamedTuple):
@@ -100,29 +31,6 @@ class Why(NamedTuple):
 
     reason: str
     near: bool = True
-
-
-def check_derivative(graph: Graph, chain: Chain) -> None:
-    """Raises if the backward pass would then save, recompute or exchange more than it did."""
-    steps = chain.original(graph).steps
-    if any(step.name == "name" for step in steps):
-        raise Miss("a checkpoint's policy may save one of its named values")
-    scopes = {
-        step.checkpoints
-        for step in steps
-        if step in chain.sums or {*step.outputs} & {*chain.results}
-    }
-    if len(scopes) > 1:
-        raise Miss("it crosses the edge of a checkpoint")
-    for term in chain.terms:
-        step = term.step
-        for policy in filter(None, (checkpoint.policy for checkpoint in step.checkpoints)):
-            if step.call is None:
-                saved = policy(step.eqn.primitive, *(v.aval for v in step.inputs), **step.params)
-                if saved is not False and saved is not Recompute:
-                    raise Miss("a checkpoint's policy saves the sum")
-        if chain.undecided and (term.factors or "pre_weight" in chain.operands):
-            raise Miss("its derivative needs the sum itself")
 
 
 class _Finder:
@@ -306,6 +214,13 @@ def find_chains(
         if taken.isdisjoint(claims := (*chain.sums, *chain.results)):
             chains.append(chain)
             taken.update(claims)
+
+    # A call's late operands are computed before it, which another call's results cannot be.
+    for chain in [*chains]:
+        early = graph.needed_after(chain.anchor(graph), chain.operands.values())
+        if any(var in taken for step in early for var in step.outputs):
+            reasons |= dict.fromkeys(chain.sums, "its weight or scale depends on a later sum")
+            chains.remove(chain)
 
     def why_not(step: Step) -> Why:
         return (

@@ -10,7 +10,7 @@ from jax.extend.core import Var
 
 from jax_custom_ar._fuse.ir._graph import Graph, Miss, shape
 from jax_custom_ar._fuse.ir._program import PSUMS, Step, equations, variables
-from jax_custom_ar._fuse.match._chains import Chain, check_derivative
+from jax_custom_ar._fuse.match._chain import Chain, check_derivative
 from jax_custom_ar._fuse.match._split import NoSum
 from jax_custom_ar._fuse.match._sums import check_sum, is_sum, total
 

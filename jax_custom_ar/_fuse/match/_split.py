@@ -89,9 +89,12 @@ def _dot(step: Step, found: Sequence[Layout], result: Layout) -> tuple[list[Layo
                 wanted[side][dim], weight = next(rest), side
     by_row = {axis for axes in result for axis in axes}
     split: list[Axes] = []
+    # A weight that a jitted function closes over is whole on each device, and XLA slices it.
+    sliced = not any(found[weight]) and not free_axes(step.outputs[0].aval)[0]
+    leader = 1 - weight if sliced else weight
     for pair in zip(*summed, strict=True):
         # Weights that are stored over the axes of the rows, as in FSDP, are gathered first.
-        axes = tuple(axis for axis in found[weight][pair[weight]] if axis not in by_row)
+        axes = tuple(axis for axis in found[leader][pair[leader]] if axis not in by_row)
         wanted[0][pair[0]] = wanted[1][pair[1]] = axes
         split.append(axes)
     layouts = [tuple(side[dim] for dim in sorted(side)) for side in wanted]

@@ -1,0 +1,106 @@
+"""What one call stands in for."""
+
+import dataclasses
+from typing import Any
+
+from jax.ad_checkpoint import Recompute
+from jax.extend.core import Var
+
+from jax_custom_ar._fuse.ir._graph import (
+    Graph,
+    Miss,
+)
+from jax_custom_ar._fuse.ir._program import Program, Step, Value, free_axes
+from jax_custom_ar._fuse.match._fp8 import Fp8
+from jax_custom_ar._fuse.match._sums import Term
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Chain:
+    """One call, which gives `residuals`, `norms` and the results of `fp8`.
+
+    With no norm it is a plain all-reduce, and its `operands` are added afterwards.
+
+    Attributes:
+      dtype: of the ranks' parts.
+      options: the call's keywords that are not arrays.
+      squares: their sum in each row, which a backward pass reads. Where the columns are split, it
+        would otherwise take a collective.
+      multiplied: whether a product reads the norm, or a scan that may hold one.
+      has_whole_residual: whether an earlier call, or iteration, gives that with whole columns.
+      apart: whether the sum has another user, and so is a call of its own.
+    """
+
+    terms: tuple[Term, ...]
+    dtype: Any
+    operands: dict[str, Value]
+    residuals: tuple[Var, ...]
+    norms: tuple[Var, ...] = ()
+    options: dict[str, Any] | None = None
+    fp8: Fp8 | None = None
+    squares: tuple[Var, ...] = ()
+    multiplied: bool = False
+    has_whole_residual: bool = False
+    apart: bool = False
+    notes: tuple[str, ...] = ()
+
+    def replace(self, **changes: Any) -> "Chain":
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def has_norm(self) -> bool:
+        return self.options is not None
+
+    @property
+    def written(self) -> bool:
+        return self.terms[0].written
+
+    @property
+    def undecided(self) -> bool:
+        """Whether only XLA's partitioner will know if there is a sum."""
+        return not self.written and free_axes(self.residuals[0].aval)[1]
+
+    @property
+    def sums(self) -> list[Step]:
+        return list(dict.fromkeys(step for term in self.terms for step in term.steps))
+
+    @property
+    def values(self) -> tuple[Value, ...]:
+        """What the call takes."""
+        return (*(value for term in self.terms for value in term.values), *self.operands.values())
+
+    @property
+    def results(self) -> tuple[Var, ...]:
+        return self.residuals + self.norms + (self.fp8.results if self.fp8 else ()) + self.squares
+
+    def anchor(self, graph: Graph) -> Step:
+        """The step in whose place the call goes."""
+        step = graph.maker(self.residuals[0])
+        assert step is not None
+        return step
+
+    def original(self, graph: Graph) -> Program:
+        return graph.between(self.values, self.results)
+
+
+def check_derivative(graph: Graph, chain: Chain) -> None:
+    """Raises if the backward pass would then save, recompute or exchange more than it did."""
+    steps = chain.original(graph).steps
+    if any(step.name == "name" for step in steps):
+        raise Miss("a checkpoint's policy may save one of its named values")
+    scopes = {
+        step.checkpoints
+        for step in steps
+        if step in chain.sums or {*step.outputs} & {*chain.results}
+    }
+    if len(scopes) > 1:
+        raise Miss("it crosses the edge of a checkpoint")
+    for term in chain.terms:
+        step = term.step
+        for policy in filter(None, (checkpoint.policy for checkpoint in step.checkpoints)):
+            if step.call is None:
+                saved = policy(step.eqn.primitive, *(v.aval for v in step.inputs), **step.params)
+                if saved is not False and saved is not Recompute:
+                    raise Miss("a checkpoint's policy saves the sum")
+        if chain.undecided and (term.factors or "pre_weight" in chain.operands):
+            raise Miss("its derivative needs the sum itself")
