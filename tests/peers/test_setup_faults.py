@@ -4,7 +4,6 @@ Unless a test says otherwise there are 4 ranks, rank r holds r + 1 in bfloat16, 
 """
 
 import collections
-import copy
 import os
 import re
 import runpy
@@ -40,14 +39,6 @@ def inputs(way, world=4):
 def summing(strategy="one_shot"):
     """A new function each time, so that JAX lowers it anew."""
     return lambda x: car.all_reduce(x, AXIS, strategy=strategy)
-
-
-def moved(group, order):
-    """The same ranks on other devices, without connecting them."""
-    other = copy.copy(group)
-    other.mesh = Mesh(np.array(jax.devices())[list(order)], (AXIS,))
-    other.local_ranks = [r for r, d in enumerate(other.mesh.devices) if d in jax.local_devices()]
-    return other
 
 
 @SEPARATE_RANKS
@@ -91,7 +82,7 @@ def show_gpus(monkeypatch, node, visible):
 @FAKE_GPUS
 @pytest.mark.parametrize(("visible", "link"), [((3, 1), "pcie"), ((3, 2), "nvlink")])
 def test_gpus_are_known_by_uuid_whatever_their_order(ranks, way, monkeypatch, visible, link):
-    node, group = fake_nvml.bridged_pairs(), moved(ranks(2, **SMALL), (1, 0))
+    node, group = fake_nvml.bridged_pairs(), ranks(2, **SMALL).moved((1, 0))
     show_gpus(monkeypatch, node, visible)
     with car.connect(group.mesh, AXIS, **SMALL) as group.connection:
         assert [gpu.uuid for gpu in group.connection.gpus] == [node.uuid(i) for i in visible[::-1]]
@@ -181,7 +172,7 @@ def test_running_out_of_memory_says_how_much_was_needed(ranks, way, monkeypatch)
     monkeypatch.setattr(_driver.get(), "allocate", refuse)
     message = "could not allocate its 128 MiB workspace .*XLA_PYTHON_CLIENT_MEM_FRACTION"
     with pytest.warns(car.FallbackWarning, match=message):
-        connection = ways.Ranks(way, 4).connection
+        connection = ways.Ranks(way, 4, workspace_bytes=None).connection
     with connection, pytest.raises(routes.CALL_FAILED, match=f"{message}.*recompile"):
         group.fetch(earlier(*arguments))
 
@@ -264,7 +255,7 @@ OTHER_MESHES = pytest.mark.parametrize(
 @OTHER_MESHES
 def test_one_function_runs_on_two_meshes_in_turn(ranks, order):
     first, fn = ranks(4, **SMALL), summing()
-    second = moved(first, order)
+    second = first.moved(order)
     with car.connect(second.mesh, AXIS, timeout=ways.TIMEOUT, **SMALL) as second.connection:
         programs = [(group, group.compile(fn)) for group in (first, second)]
         for group, program in programs * 2:
@@ -276,7 +267,7 @@ def test_one_function_runs_on_two_meshes_in_turn(ranks, order):
 @OTHER_MESHES
 def test_a_program_on_a_mesh_that_is_not_connected_is_refused(ranks, order):
     first = ranks(4, **SMALL)
-    second = moved(first, order)
+    second = first.moved(order)
     # An abstract mesh has no devices, so lowering cannot connect them.
     program = jax.jit(ways.over_ranks(summing(), first.mesh.abstract_mesh, 4))
     assert_all(first.fetch(program(*first.put([ORDERED]))), 1)

@@ -1,6 +1,7 @@
 """Runs one function on W ranks, whether they are devices, a `vmap` axis or processes."""
 
 import contextlib
+import copy
 import dataclasses
 import hashlib
 import os
@@ -16,6 +17,9 @@ from tests.support import oracle
 
 AXIS, Placed = placing.AXIS, placing.Ranks
 TIMEOUT = 20.0
+# Filling the usual workspace's pages would be half of the emulated tests' time. Their messages fit
+# this one as well, and the tests that connect by themselves keep the usual size.
+EMULATED_WORKSPACE_BYTES = 16 << 20
 
 
 class SatOut(BaseException):
@@ -58,11 +62,21 @@ class Ranks:
     def __init__(self, way, world, **connect_options):
         self.way, self.world = way, world
         options = {"timeout": TIMEOUT} | connect_options
+        if way.kernels == "emulated":
+            options.setdefault("workspace_bytes", EMULATED_WORKSPACE_BYTES)
         self._placed = Placed(world) if way.ranks == "vmap" else Placed.on_devices(world)
         self.mesh, self.local_ranks = self._placed.mesh, self._placed.local_ranks
         if not self.local_ranks:
             raise SatOut
         self.connection = self._placed.connect(**options)
+
+    def moved(self, order):
+        """The same ranks on the devices with these indices, without connecting them."""
+        other = copy.copy(self)
+        other.mesh = jax.sharding.Mesh(np.array(jax.devices())[list(order)], (AXIS,))
+        other._placed = Placed(self.world, other.mesh)
+        other.local_ranks = other._placed.local_ranks
+        return other
 
     def jit(self, fn, **jit_options):
         """`fn(*own, *replicated)` as a jitted function of the two values that `put` gives."""
