@@ -10,30 +10,40 @@ DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>
                   | sed -n '1s/^\([0-9][0-9]*\)\..*/\1/p')
 CUDA := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo ,cuda13 || echo ,cuda12))
 
-.PHONY: demo test lint format clean
+.PHONY: demo check test lint format clean
 
 demo: .venv/installed
 	$(BIN)/python -m jax_custom_ar demo
 
+# The inner loop. It never compiles the CUDA module: it runs the kernels' host build instead.
+check: lint
+	$(BIN)/python -m tests.run --quick $(ARGS)
+
 test: .venv/installed
 	$(BIN)/python -m tests.run $(ARGS)
 
-lint: .venv/installed
+lint: | $(BIN)/ruff
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 
-format: .venv/installed
+format: | $(BIN)/ruff
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(NATIVE)
 
 clean:
 	rm -rf .venv build
 
-.venv/installed: $(SOURCES)
+$(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed; name one with PYTHON=")'
 	$(PYTHON) -m venv .venv
+
+# The package and the tools without the kernels, unless something is installed already.
+$(BIN)/ruff: | $(BIN)/python
+	JAX_CUSTOM_AR_NO_CUDA=1 $(BIN)/python -m pip install --quiet --editable '.[dev]'
+
+.venv/installed: $(SOURCES) | $(BIN)/python
 	@echo "Installing. The kernels take a few minutes to compile."
 	$(BIN)/python -m pip install --quiet --editable '.[dev$(CUDA)]'
 	touch $@

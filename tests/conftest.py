@@ -5,8 +5,11 @@ the default way alone. Its world is its parameter `world`, or `needs(world=...)`
 uses `ranks`; it is deselected in a way with fewer ranks.
 """
 
+import collections
 import json
+import math
 import os
+import zlib
 
 # XLA's CPU collectives deadlock when devices outnumber the threads in its pool.
 os.environ.setdefault("PJRT_NPROC", "32")
@@ -36,6 +39,38 @@ MARKERS = (
 # After one of these a CUDA context is dead, and every later test would fail.
 _FATAL = ("illegal", "launch_failed", "launch failure", "misaligned", "did not join connect")
 
+# `--quick` keeps all of the cheap tests, none of the slow ones, and a share of each other file's.
+_CHEAP = (
+    "tests/call/test_arguments.py",
+    "tests/planner/test_plan.py",
+    "tests/planner/test_topology.py",
+    "tests/planner/test_tuning.py",
+    "tests/project/test_docs.py",
+    "tests/project/test_imports.py",
+    "tests/rules/test_lowering.py",
+)
+_SLOW = (
+    "tests/call/test_properties.py",
+    "tests/cli/test_cli_kernels.py",
+    "tests/cli/test_cli_timing.py",
+    "tests/ffi/test_binary.py",
+    "tests/ffi/test_host.py",
+    "tests/ffi/test_models.py",
+    "tests/ffi/test_soak.py",
+    "tests/project/test_docs.py::test_the_examples_run_in_order",
+    "tests/project/test_example_model.py",
+    "tests/project/test_plain_jit_benchmark.py",
+    "tests/project/test_survey.py",
+    "tests/rules/test_stored_programs.py",
+)
+_QUICK_SHARE = {"plain": 1 / 16, "emulated": 1 / 6, "cuda": 1 / 6}
+
+# With plain kernels these tests' programs never call back into the library while they compile, so
+# a program's text decides its executable, and one compiled earlier is as good as a new one.
+_CACHED = ("tests/call/", "tests/rules/test_autodiff.py")
+_CACHE = launch.ROOT / "build/compiled-tests"
+_LEAST_CACHED_TIME = "jax_persistent_cache_min_compile_time_secs"
+
 _WAY = pytest.StashKey[ways.Way]()
 _FAILED = pytest.StashKey[bool]()
 
@@ -49,6 +84,7 @@ def pytest_addoption(parser):
         default="plain",
         help="plain JAX on CPUs, the kernels compiled for the host, or the kernels on a GPU",
     )
+    group.addoption("--quick", action="store_true", help="run a fixed sample of the tests")
     group.addoption("--no-skips", action="store_true", help="fail any test that is skipped")
     group.addoption("--outcomes", metavar="FILE", help="append a JSON line as tests start and end")
 
@@ -62,6 +98,9 @@ def pytest_configure(config):
         platforms = "cuda" if way.ranks == "processes" else "cuda,cpu"
     os.environ["JAX_PLATFORMS"] = platforms
     jax.config.update("jax_platforms", platforms)
+    if way.kernels == "plain":
+        jax.config.update("jax_compilation_cache_dir", str(_CACHE))
+        jax.config.update(_LEAST_CACHED_TIME, math.inf)
     if way.ranks == "processes":
         if launch.PROCESS_VARIABLE not in os.environ:
             raise pytest.UsageError("start processes with python -m tests.launch --processes N")
@@ -110,12 +149,31 @@ def _check_gpus(way):
         raise pytest.UsageError("JAX has one GPU; use --ranks vmap, or python -m tests.launch")
 
 
+def _quick(items, way):
+    """A sample by the hash of each name, so that a new test changes little of it."""
+    files = collections.defaultdict(list)
+    for item in sorted(items, key=lambda item: zlib.crc32(item.nodeid.encode())):
+        if not item.nodeid.startswith(_SLOW) and not item.get_closest_marker("download"):
+            files[item.nodeid.partition("::")[0]].append(item)
+    for name, tests in files.items():
+        share = 1 if name in _CHEAP else _QUICK_SHARE[way.kernels]
+        yield from tests[: math.ceil(share * len(tests))]
+
+
 def pytest_collection_modifyitems(config, items):
-    if config.stash[_WAY].kernels == "cuda":
-        _check_gpus(config.stash[_WAY])
-    chosen = {item: _selected(item, config.stash[_WAY]) for item in items}
-    config.hook.pytest_deselected(items=[item for item in items if not chosen[item]])
-    items[:] = [item for item in items if chosen[item]]
+    way = config.stash[_WAY]
+    if way.kernels == "cuda":
+        _check_gpus(way)
+    chosen = {item for item in items if _selected(item, way)}
+    if config.option.quick:
+        chosen = set(_quick(chosen, way))
+    config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
+    items[:] = [item for item in items if item in chosen]
+
+
+def pytest_runtest_setup(item):
+    if item.config.stash[_WAY].kernels == "plain":
+        jax.config.update(_LEAST_CACHED_TIME, 0.02 if item.nodeid.startswith(_CACHED) else math.inf)
 
 
 @pytest.fixture(scope="session")

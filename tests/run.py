@@ -4,7 +4,7 @@
 
 Without a GPU the ways are default, plain-vmap, emulated-vmap, emulated-devices and
 emulated-processes. With one they are vmap, processes, processes-mps and devices, and a skipped
-test fails.
+test fails. --quick is a sample of three ways, none of which needs a GPU or the CUDA module.
 """
 
 import argparse
@@ -25,6 +25,7 @@ from pathlib import Path
 from tests import launch
 
 SANITIZERS = ("memcheck", "racecheck", "synccheck", "initcheck")
+QUICK_WAYS = ("default", "emulated-vmap", "emulated-devices")
 _NOTHING_SELECTED = 5
 _FAILURES_SHOWN = 12
 
@@ -43,14 +44,15 @@ class Job:
 
 
 def cpu_jobs(cores):
+    # Each time limit leaves room for twice the tests, on two cores that are half as fast.
     def emulated(ranks, **options):
         arguments = (f"--ranks={ranks}", "--kernels=emulated")
-        return Job(f"emulated-{ranks}", "cpu", arguments, 900, **options)
+        return Job(f"emulated-{ranks}", "cpu", arguments, 1200, **options)
 
     workers = min(cores, 4)
     return [
-        Job("default", "cpu", (), 1800, workers),
-        Job("plain-vmap", "cpu", ("--ranks=vmap", "-m", "not exhaustive"), 900, workers),
+        Job("default", "cpu", (), 3000, workers),
+        Job("plain-vmap", "cpu", ("--ranks=vmap", "-m", "not exhaustive"), 600, workers),
         emulated("vmap", workers=workers),
         emulated("devices", workers=workers),
         emulated("processes", launch_options={"processes": 2}),
@@ -63,7 +65,7 @@ def _on_gpu(name, lane, ranks, *arguments, workers=1, wrapper=(), variables=(), 
     arguments += ("--override-ini=faulthandler_timeout=60", "--maxfail=40")
     variables = {"OPENBLAS_NUM_THREADS": "1"} | dict(variables)
     return Job(
-        name, lane, arguments, 300, workers, wrapper, launch_options | {"variables": variables}
+        name, lane, arguments, 600, workers, wrapper, launch_options | {"variables": variables}
     )
 
 
@@ -185,6 +187,7 @@ def parse(arguments):
         default=[],
         help="run the compact set under this compute-sanitizer tool; may be repeated",
     )
+    parser.add_argument("--quick", action="store_true", help="run a fixed sample of the tests")
     parser.add_argument("--logs", type=Path, default=launch.ROOT / "build/test-logs")
     parser.add_argument("--limit", type=float, help="seconds after which a way is killed")
     parser.add_argument("--workers", type=int, help="pytest workers, in the ways that have them")
@@ -202,7 +205,11 @@ def parse(arguments):
         jobs.append(known[rest.pop(0)])
     if not gpus and (unfit := [job.name for job in jobs if job not in on_cpu]):
         parser.error(f"{unfit[0]} needs an NVIDIA GPU, and the driver shows none")
-    jobs = jobs or (on_gpu if gpus else on_cpu if sys.platform == "linux" else on_cpu[:2])
+    usable = on_cpu if sys.platform == "linux" else on_cpu[:2]
+    if options.quick:
+        jobs = jobs or [job for job in usable if job.name in QUICK_WAYS]
+        rest.insert(0, "--quick")
+    jobs = jobs or (on_gpu if gpus else usable)
     for index, job in enumerate(jobs):
         jobs[index] = dataclasses.replace(
             job,

@@ -102,7 +102,8 @@ DEADLOCK = "0"  # no assertions, which leaves spin's own check
 def test_broken_protocol_is_caught(tmp_path, bug, exchanges, broken, options):
     """Only the property named `broken` is checked, so no other can stand in for it."""
     options = f"BUG={bug} EXCHANGES={exchanges} CHECKS={broken} {options}"
-    report = search(tmp_path, options, optimise=False, deadlocks=broken == DEADLOCK)
+    # With two ranks the search is over sooner than the compiler would be.
+    report = search(tmp_path, options, optimise="W=3" in options, deadlocks=broken == DEADLOCK)
     # The mask tells our assertions from spin's own, such as an index out of range.
     violation = r"assertion violated \( !\(\((\d+)&\1\)"
     finding = "invalid end state" if broken == DEADLOCK else violation
