@@ -1,4 +1,4 @@
-/* What a block does in one visit to `slot`: the hooks of ffi/exchange/. A row is one word. */
+/* A block's visit to `slot`: the hooks of ffi/device/exchange/. A row is one word. */
 
 #define IS(some)     (exchange & (some))
 #define ANY_ONE_SHOT (ONE_SHOT | MULTICAST_ONE_SHOT)

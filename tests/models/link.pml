@@ -1,4 +1,4 @@
-/* Headers, waits and failure: ffi/device/link.cuh and failure.cuh. */
+/* Headers, waits and failure: ffi/device/transport/link.cuh and failure.cuh. */
 
 byte faults_left = FAULTS;
 

@@ -1,4 +1,4 @@
-/* Lamport words and staged rows: ffi/device/lamport.cuh and staging.cuh. */
+/* Lamport words and staged rows: ffi/device/transport/lamport.cuh and staging.cuh. */
 
 /* What a block makes from wrong data is junk. */
 inline send(to, word, value) {

@@ -11,7 +11,7 @@ from jax_custom_ar._base import _config
 from jax_custom_ar._planner._exchanges import STRATEGIES
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 REFERENCE = (ROOT / "docs" / "api.md").read_text()
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 # These pages show fragments, which go on from the names that this code defines.
@@ -65,6 +65,21 @@ def test_relative_links_resolve(page):
         if not target.exists() or (anchor and anchor not in anchors(target)):
             broken.append(link)
     assert not broken
+
+
+@each([*PAGES, *sorted((ROOT / "tests/models").glob("*.pml"))])
+def test_paths_exist(page):
+    """Those from the repository's root, and those that start with a folder of the package."""
+    own = "|".join(folder.name for folder in (ROOT / "jax_custom_ar").iterdir() if folder.is_dir())
+    paths = re.findall(rf"(?<![\w/.])(?:ffi|tests|benchmarks|examples|{own})/[\w/.]*", prose(page))
+    roots = ROOT, ROOT / "jax_custom_ar", ROOT / "tests"
+    assert not [path for path in paths if not any((r / path.rstrip(".")).exists() for r in roots)]
+
+
+def test_the_tests_that_the_guarantees_name_exist():
+    sources = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
+    named = re.findall(r"`(test_\w+)`", prose(ROOT / "docs" / "guarantees.md"))
+    assert named and not [name for name in named if f"def {name}(" not in sources]
 
 
 def test_the_reference_names_everything_public():
