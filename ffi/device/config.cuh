@@ -20,7 +20,8 @@ struct Config {
   static constexpr int K = kVectors;
   static constexpr unsigned kFeatures = kCompiledFeatures;
   static constexpr bool kIsFull = kFeatures == kFull;
-  static constexpr bool kOneRow = kRows == Rows::kOne;
+  static constexpr bool kNarrow = kRows == Rows::kNarrow;
+  static constexpr bool kOneRow = kRows == Rows::kOne || kNarrow;
   static constexpr bool kGeneral = kRows == Rows::kGeneral;
   // A long message passes through the cache once, and must not push out the rows that are in
   // flight. An exchange takes four vectors a thread only for a long one.

@@ -1,4 +1,4 @@
-// The one kernel: source -> exchange -> epilogue, a row at a time. exchange/local.cuh describes the
+// The one kernel: source -> exchange -> epilogue, a row at a time. exchange/hooks.cuh describes the
 // exchange's hooks, and instances/ lists the combinations that are compiled.
 #pragma once
 
@@ -11,7 +11,7 @@ template <template <class> class Exchange, class C, int kThreads, int kResident>
 CAR_KERNEL(kThreads, kResident / kThreads)
 void fused_kernel(const CAR_CONSTANT Params p) {
   Team<C> team(p);
-  constexpr bool kSendsFirst = Exchange<C>::kSendsFirst, kOpensLate = kSendsFirst && C::kOneRow;
+  constexpr bool kLoadsFirst = Exchange<C>::kLoadsFirst, kOpensLate = kLoadsFirst && C::kOneRow;
   if (!kOpensLate) team.open();
   Exchange<C> exchange(p, team);
   ptx::wait_for_earlier_kernels();
@@ -23,9 +23,9 @@ void fused_kernel(const CAR_CONSTANT Params p) {
     team.start_visit();
     const bool finishes = exchange.finishes(slot);
     Epilogue<C> epilogue(p, team, exchange.row(slot), exchange.residual_row(slot));
-    if (!kSendsFirst && finishes) epilogue.prefetch();
+    if (!kLoadsFirst && finishes) epilogue.prefetch();
     exchange.before(slot);
-    if (kSendsFirst) epilogue.prefetch();
+    if (kLoadsFirst) epilogue.prefetch();
     if (kOpensLate) team.open();
     if (finishes) {
       epilogue.run([&](const Part<C>& part) { return exchange.sum(slot, part); },

@@ -100,6 +100,7 @@ CAR_DEVICE uint32_t from_lane(uint32_t v, int lane) { return __shfl_sync(kAllLan
 CAR_DEVICE uint32_t from_partner(uint32_t v, int xor_) {
   return __shfl_xor_sync(kAllLanes, v, xor_);
 }
+CAR_DEVICE uint32_t largest_in_warp(uint32_t v) { return __reduce_max_sync(kAllLanes, v); }
 CAR_DEVICE bool any_lane(bool condition) { return __any_sync(kAllLanes, condition); }
 CAR_DEVICE void sync_warp() { __syncwarp(); }
 CAR_DEVICE void sync_block() { __syncthreads(); }

@@ -1,4 +1,5 @@
-// The threads that finish one row together: a block, or a cluster of blocks.
+// The threads that finish one row together: a block, a cluster of blocks, or for a narrow row a
+// few lanes.
 //
 // The order of a row's reduction depends on its width and dtype alone, whatever the team's shape:
 //   1. a thread folds one vector, left to right;
@@ -37,14 +38,21 @@ CAR_DEVICE uint32_t across_lanes(uint32_t v, uint32_t lanes = kWarp) {
   return v;
 }
 
+template <class Op>
+CAR_DEVICE uint32_t across_warp(uint32_t v) {
+  if constexpr (std::is_same_v<Op, Largest>) return ptx::largest_in_warp(v);
+  return across_lanes<Op>(v);
+}
+
 // A warp's segments of one reduction. A general kernel's block covers exactly 32 segments at a
 // time, so that folding here is the first half of step 3.
 template <class C, class Op>
 struct Segments {
   Array<uint32_t, C::K> folded{};
 
-  CAR_DEVICE void include(int k, uint32_t vector_result) {
-    uint32_t segment = across_lanes<Op>(vector_result);
+  CAR_DEVICE void include(const Part<C>& part, int k, uint32_t vector_result) {
+    const uint32_t segment =
+        C::kNarrow ? across_lanes<Op>(vector_result, part.lanes()) : across_warp<Op>(vector_result);
     folded[k] = C::kGeneral ? Op::of(folded[k], segment) : segment;
   }
 };
@@ -71,7 +79,13 @@ class Team {
     }
   }
 
-  CAR_DEVICE int index() const { return ptx::block() >> p_.cluster_shift; }
+  CAR_DEVICE int index() const {
+    if constexpr (C::kNarrow) {
+      return ptx::block() * (ptx::threads() >> p_.lane_shift) + (ptx::thread() >> p_.lane_shift);
+    }
+    return ptx::block() >> p_.cluster_shift;
+  }
+
   CAR_DEVICE int count() const { return ptx::blocks() >> p_.cluster_shift; }
 
   // Otherwise every address is computed before the loop over rows, and they spill registers.
@@ -79,7 +93,9 @@ class Team {
 
   CAR_DEVICE Part<C> first_part(uint32_t row) const {
     int columns = row + 1 == p_.total_rows ? p_.last_columns : p_.columns;
-    return {row, columns, uint32_t(p_.columns), first_};
+    // The last block's spare lanes stay for the shuffles, with an empty row.
+    if constexpr (C::kNarrow) columns = index() < p_.rows ? p_.columns : 0;
+    return {row, columns, uint32_t(p_.columns), first_, narrow_lanes()};
   }
 
   // Only a general kernel has more than one. All threads run the same number of parts.
@@ -100,6 +116,31 @@ class Team {
   // The reduction over the whole row, in every thread. `meanwhile()` runs while segments travel.
   template <class Op, class Meanwhile>
   CAR_DEVICE float reduce(const Segments<C, Op>& own, Meanwhile meanwhile) {
+    if constexpr (C::kNarrow) {
+      meanwhile();
+      return bits_as<float>(across_vectors(own));
+    } else {
+      return across_warps(own, meanwhile);
+    }
+  }
+
+ private:
+  // Both butterflies join neighbours first, and so build one balanced tree over a row's vectors.
+  // A narrow row's lanes have built its lower levels, and these are the rest.
+  template <class Op>
+  CAR_DEVICE static uint32_t across_vectors(Segments<C, Op> own) {
+    CAR_UNROLL
+    for (int distance = 1; distance < C::K; distance *= 2) {
+      CAR_UNROLL
+      for (int k = 0; k < C::K; k += 2 * distance) {
+        own.folded[k] = Op::of(own.folded[k], own.folded[k + distance]);
+      }
+    }
+    return own.folded[0];
+  }
+
+  template <class Op, class Meanwhile>
+  CAR_DEVICE float across_warps(const Segments<C, Op>& own, Meanwhile meanwhile) {
     Memory& memory = ptx::block_memory<Memory>();
     uint32_t* segments = memory.segments[turn_ & 1];
     uint32_t* mine = segments + first_ / kWarp;
@@ -130,13 +171,14 @@ class Team {
     uint32_t total = lane() < count ? segments[lane()] : 0;
     CAR_NO_UNROLL
     for (uint32_t i = lane() + kWarp; i < count; i += kWarp) total = Op::of(total, segments[i]);
-    return bits_as<float>(across_lanes<Op>(total));
+    return bits_as<float>(across_warp<Op>(total));
   }
 
- private:
-  CAR_DEVICE bool clustered() const { return !C::kGeneral && p_.cluster_shift != 0; }
+  CAR_DEVICE bool clustered() const { return !C::kGeneral && !C::kNarrow && p_.cluster_shift != 0; }
+  CAR_DEVICE uint32_t narrow_lanes() const { return 1u << p_.lane_shift; }
 
   CAR_DEVICE uint32_t first_vector() const {
+    if constexpr (C::kNarrow) return ptx::thread() & (narrow_lanes() - 1);
     const uint32_t block = ptx::block() & ((1 << p_.cluster_shift) - 1);
     return (block * ptx::threads() + ptx::thread() - lane()) * C::K + lane();
   }

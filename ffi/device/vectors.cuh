@@ -60,13 +60,18 @@ CAR_DEVICE Array<float, N> scaled(Array<float, N> v, float factor) {
   return v;
 }
 
-// T(a + b) for a 16-bit T. float32 has over twice its bits, so a sum that is rounded to float32
+// T(a + b). float32 has over twice the bits of a 16-bit T, so a sum that is rounded to float32
 // first, as the recipe says, ends at the same value.
 template <class C>
 CAR_DEVICE typename C::Words rounded_sum(typename C::Words a, const typename C::Words& b) {
   CAR_UNROLL
   for (int i = 0; i < C::K * 4; ++i) {
-    a[i / 4][i % 4] = ptx::add_pairs<typename C::T>(a[i / 4][i % 4], b[i / 4][i % 4]);
+    uint32_t& part = a[i / 4][i % 4];
+    if constexpr (sizeof(typename C::T) == 2) {
+      part = ptx::add_pairs<typename C::T>(part, b[i / 4][i % 4]);
+    } else {
+      part = bits_as<uint32_t>(ptx::add(bits_as<float>(part), bits_as<float>(b[i / 4][i % 4])));
+    }
   }
   return a;
 }
@@ -86,6 +91,14 @@ CAR_DEVICE typename C::Words pack_all(const typename C::Floats& v) {
   CAR_UNROLL
   for (int k = 0; k < C::K; ++k) words[k] = pack<typename C::T>(v[k]);
   return words;
+}
+
+template <class C>
+CAR_DEVICE typename C::Floats unpack_all(const typename C::Words& words) {
+  typename C::Floats v;
+  CAR_UNROLL
+  for (int k = 0; k < C::K; ++k) v[k] = unpack<typename C::T>(words[k]);
+  return v;
 }
 
 // This rank's copy of a tensor.
@@ -130,28 +143,34 @@ CAR_DEVICE void store_masked(char* to, Word w, int bytes) {
   }
 }
 
-// The K vectors of one row that a thread holds at a time. A warp's are 32 * K consecutive ones.
+// The K vectors of one row that a thread holds at a time. A warp's are 32 * K consecutive ones,
+// unless it holds several narrow rows.
 template <class C>
 struct Part {
   uint32_t row;
   int columns;     // in this row
   uint32_t pitch;  // columns in every other row
   uint32_t first;
+  uint32_t narrow_lanes;
 
-  CAR_DEVICE uint32_t vector(int k) const { return first + k * kWarp; }
+  // How many lanes of this warp hold the row.
+  CAR_DEVICE uint32_t lanes() const { return C::kNarrow ? narrow_lanes : kWarp; }
+  CAR_DEVICE uint32_t vector(int k) const { return first + k * lanes(); }
   CAR_DEVICE uint32_t column(int k) const { return vector(k) * C::N; }
   CAR_DEVICE int left(int k) const { return columns - int(column(k)); }
   CAR_DEVICE bool valid(int k) const { return left(k) > 0; }
 
   // The same columns of another row.
-  CAR_DEVICE Part in_row(uint32_t other) const { return {other, columns, pitch, first}; }
+  CAR_DEVICE Part in_row(uint32_t other) const {
+    return {other, columns, pitch, first, narrow_lanes};
+  }
 
   // Where vector k is in a tensor whose elements have kBits each.
   template <int kBits = 8 * sizeof(typename C::T)>
   CAR_DEVICE char* at(const Tensor& t, int k) const {
     constexpr uint32_t kVectorBytes = C::N * kBits / 8;
     const uint32_t row_bytes = kBits < 8 ? pitch / 2 : pitch * (kBits / 8);
-    return own(t) + (uint64_t(row) * row_bytes + first * kVectorBytes) + k * kWarp * kVectorBytes;
+    return own(t) + (uint64_t(row) * row_bytes + first * kVectorBytes) + k * lanes() * kVectorBytes;
   }
 
   // How many bytes of the row there are from vector k on.
@@ -167,10 +186,11 @@ struct Part {
     return (t.data != nullptr) & valid(k) ? C::N * kSize : 0;
   }
 
+  template <bool kOnce = C::kStreams>
   CAR_DEVICE typename C::Words load(const Tensor& t) const {
     typename C::Words words;
     CAR_UNROLL
-    for (int k = 0; k < C::K; ++k) words[k] = load_masked<C>(at(t, k), bytes(t, k));
+    for (int k = 0; k < C::K; ++k) words[k] = load_masked<C, kOnce>(at(t, k), bytes(t, k));
     return words;
   }
 
@@ -178,24 +198,44 @@ struct Part {
     store_masked<C>(at(t, k), w, bytes(t, k));
   }
 
-  // Into a tensor that holds float32, whatever T is.
+  // Into a tensor that holds float32, where T has 16 bits. The whole warp must call this.
   CAR_DEVICE void store_floats(const Tensor& t, int k, const Values<typename C::T>& v) const {
-    CAR_UNROLL
-    for (int i = 0; i < C::N; i += 4) {
-      const Word four = pack<float>({{v[i], v[i + 1], v[i + 2], v[i + 3]}});
-      store_masked<C>(at<32>(t, k) + i * 4, four, bytes<4>(t, k) - i * 4);
+    const auto words = bits_as<Array<Word, 2>>(v);
+    if constexpr (kPairsLanes) {
+      // Neighbours trade halves, so that each store fills the 32-byte sectors that it touches.
+      const bool odd = first & 1;
+      Word of_even, of_odd;
+      CAR_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const uint32_t theirs = ptx::from_partner(odd ? words[0][i] : words[1][i], 1);
+        of_even[i] = odd ? theirs : words[0][i];
+        of_odd[i] = odd ? words[1][i] : theirs;
+      }
+      char* to = at<32>(t, k) - odd * kWordBytes;
+      const int pair_left = t.data ? left(k) + odd * C::N : 0;
+      store_masked<C>(to, of_even, pair_left);
+      store_masked<C>(to + 2 * kWordBytes, of_odd, pair_left - C::N);
+    } else {
+      CAR_UNROLL
+      for (int i = 0; i < 2; ++i) {
+        store_masked<C>(at<32>(t, k) + i * kWordBytes, words[i], bytes<4>(t, k) - i * kWordBytes);
+      }
     }
   }
+
+ private:
+  // The trade lengthens a decode kernel's path, and a full-featured one has no registers for it.
+  static constexpr bool kPairsLanes = C::K > 1 && !C::kIsFull;
 };
 
-// A Part of an operand that holds T or float32. It stays packed, so that loading does not wait.
-template <class C>
+// A Part of an operand that holds T, or float32 if the kernel has the feature kFloats. It stays
+// packed and its loads have no branch, so that loading does not wait.
+template <class C, unsigned kFloats, bool kOnce>
 class Operand {
   using T = typename C::T;
-  static constexpr bool kMayBeWider = kHas<C, kFloatOperands> && sizeof(T) == 2;
 
  public:
-  CAR_DEVICE static bool wider(bool is_float) { return kMayBeWider && is_float; }
+  static constexpr bool kMayBeWider = kHas<C, kFloats> && sizeof(T) == 2;
 
   CAR_DEVICE void load(const Tensor& t, bool is_float, const Part<C>& part) {
     load_start(t, is_float, part);
@@ -204,36 +244,50 @@ class Operand {
 
   // The first word of each vector, which is all of it unless the operand is wider than T.
   CAR_DEVICE void load_start(const Tensor& t, bool is_float, const Part<C>& part) {
-    low_ = wider(is_float) ? load_floats(t, part, 0) : part.load(t);
+    if constexpr (kMayBeWider) {
+      low_ = load_words(t, is_float, part, 0);
+    } else {
+      low_ = part.template load<kOnce>(t);
+    }
   }
 
   CAR_DEVICE void load_rest(const Tensor& t, bool is_float, const Part<C>& part) {
-    if (wider(is_float)) high_ = load_floats(t, part, kWordBytes);
+    if constexpr (kMayBeWider) high_ = load_words(t, is_float, part, kWordBytes);
   }
 
   // All of it, unless it is wider than T.
   CAR_DEVICE const typename C::Words& words() const { return low_; }
 
   CAR_DEVICE Values<T> values(int k, bool is_float) const {
-    if (!wider(is_float)) return unpack<T>(low_[k]);
-    Values<T> v;
-    CAR_UNROLL
-    for (int i = 0; i < C::N; ++i) v[i] = bits_as<float>(i < 4 ? low_[k][i % 4] : high_[k][i % 4]);
-    return v;
+    if constexpr (kMayBeWider) {
+      if (is_float) return bits_as<Values<T>>(Array<Word, 2>{{low_[k], high_[k]}});
+    }
+    return unpack<T>(low_[k]);
   }
 
  private:
-  CAR_DEVICE static typename C::Words load_floats(const Tensor& t, const Part<C>& part, int skip) {
+  CAR_DEVICE static typename C::Words load_words(const Tensor& t, bool is_float,
+                                                 const Part<C>& part, int skip) {
+    const uint32_t size = is_float ? 4 : 2;
+    const bool present = (t.data != nullptr) & (is_float | (skip == 0));
+    const char* row = own(t) + uint64_t(part.row) * (part.pitch * size);
     typename C::Words words;
     CAR_UNROLL
     for (int k = 0; k < C::K; ++k) {
-      words[k] =
-          load_masked<C>(part.template at<32>(t, k) + skip, part.template bytes<4>(t, k) - skip);
+      const int bytes = C::kGeneral ? part.left(k) * int(size) - skip : part.bytes(k);
+      words[k] = load_masked<C, kOnce>(row + part.column(k) * size + skip, present ? bytes : 0);
     }
     return words;
   }
 
   typename C::Words low_{}, high_{};
 };
+
+template <class C>
+using Residual = Operand<C, kFloatResidual, C::kStreams>;
+
+// A weight or a bias. Every row reads it, so it stays in the cache.
+template <class C>
+using Parameter = Operand<C, kFloatParameters, false>;
 
 }  // namespace car

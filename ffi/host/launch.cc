@@ -30,6 +30,7 @@ void set_rows(Params& p, const Call& call, const Limits& limits) {
   if (p.options.quant == Quant::kDynamicFp8 && !in_lanes) {
     p.scale_scope = p.scale_blocks == 1 ? ScaleScope::kRow : ScaleScope::kAny;
   }
+  p.scale_shift = in_lanes ? std::countr_zero(block) : std::bit_width(uint64_t{kMaxColumns});
 }
 
 }  // namespace
@@ -55,6 +56,10 @@ Launch::Launch(const Call& call, const Limits& limits, std::optional<Shape> shap
   kernel_ = chosen.kernel;
   p.dependent_launch = limits.dependent_launch;
   p.cluster_shift = std::countr_zero(unsigned(chosen.cluster));
+  if (chosen.lanes) {
+    p.lane_shift = std::countr_zero(unsigned(chosen.lanes));
+    teams_per_block_ = chosen.threads / chosen.lanes;
+  }
   slots_per_row_ = call.exchange->sharded ? p.peers.world : 1;
   slots_ = round_up(int64_t(p.total_rows), slots_per_row_);
   const int vectors = ceil_div(p.columns, call.values_per_word());
@@ -68,7 +73,7 @@ Launch::Launch(const Call& call, const Limits& limits, std::optional<Shape> shap
   const bool stashes =
       kernel_->key.rows == Rows::kGeneral && p.options.norm && p.columns <= kSharedRowColumns;
   grid_ = {
-      .blocks = teams * chosen.cluster,
+      .blocks = ceil_div(teams, teams_per_block_) * chosen.cluster,
       .ranks = call.ranks,
       .threads = chosen.threads,
       .cluster = chosen.cluster,
@@ -127,7 +132,8 @@ void Launch::run(void* stream) const {
   for (int64_t first = 0; first < slots_; first += piece_slots_) {
     p.first_row = first / slots_per_row_;
     p.rows = std::min<int64_t>(piece_slots_, slots_ - first);
-    grid.blocks = std::min<int64_t>(grid_.blocks, int64_t(p.rows) * grid.cluster);
+    grid.blocks =
+        std::min<int64_t>(grid_.blocks, ceil_div(int64_t(p.rows), teams_per_block_) * grid.cluster);
     p.peers.epoch_share = (1 << kEpochShift) / grid.blocks;
     p.peers.epoch_remainder = (1 << kEpochShift) % grid.blocks;
     runtime::launch(*kernel_, grid, p, stream);

@@ -30,7 +30,8 @@ class Launch {
   runtime::Grid grid_{};
   int64_t slots_ = 0;
   int piece_slots_ = 0;
-  int slots_per_row_ = 1;  // W with a sharded residual, where `first_row` counts rows of a share
+  int teams_per_block_ = 1;  // more for narrow rows
+  int slots_per_row_ = 1;    // W with a sharded residual, where `first_row` counts rows of a share
 };
 
 // Sets the island tables. `second_island` has a bit for each of its ranks, and is 0 for one island.

@@ -1,6 +1,7 @@
 #include "host/shapes.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "shared/workspace_layout.h"
 
@@ -41,7 +42,7 @@ int usual_vectors(const Call& call) {
 class Candidates {
  public:
   explicit Candidates(const Call& call) {
-    const unsigned needed = features_needed(call.params, call.dtype);
+    const unsigned needed = features_needed(call.params);
     for (const Kernel& kernel : call.exchange->kernels) {
       const KernelKey& key = kernel.key;
       if (key.dtype != call.dtype || !can_run(key.features, needed)) continue;
@@ -55,7 +56,7 @@ class Candidates {
   const Kernel* best(int vectors, Rows rows) const { return best_[vectors][int(rows)]; }
 
  private:
-  const Kernel* best_[kMostVectors + 1][3] = {};
+  const Kernel* best_[kMostVectors + 1][kKindsOfRows] = {};
 };
 
 bool is_aligned(const Params& p, int values_per_word) {
@@ -75,6 +76,7 @@ class Chooser {
 
   // A one-row kernel is taken where every row can have a team of its own.
   Fit fit(Shape shape) const {
+    if (shape.narrow) return narrow(shape.vectors);
     const Fit straight = fit(shape, Rows::kOne);
     return local() || straight.teams >= p_.total_rows ? straight : fit(shape, Rows::kMany);
   }
@@ -84,6 +86,7 @@ class Chooser {
     if (!is_aligned(p_, call_.values_per_word()) || p_.scale_scope == ScaleScope::kAny) {
       return general;
     }
+    if (Fit f = best_narrow(); f.teams) return f;
     const int64_t rows = p_.total_rows;
     const int warps = ceil_div(p_.columns, call_.values_per_word() * kWarpThreads);
     const int spread = widest_spread(warps);
@@ -112,6 +115,34 @@ class Chooser {
 
  private:
   bool local() const { return call_.exchange->local; }
+
+  // As with wide rows, one vector a thread wins a race against latency, and more win a stream.
+  Fit best_narrow() const {
+    const int64_t vectors = int64_t(p_.total_rows) * (p_.columns / call_.values_per_word());
+    const bool few = vectors <= int64_t(limits_.multiprocessors) * kUnqueuedWarps * kWarpThreads;
+    if (few && p_.columns > call_.values_per_word() * kWarpThreads * 2) return {};
+    for (int each : {few ? 1 : 2, 2, kMostVectors}) {
+      if (Fit f = narrow(each); f.teams) return f;
+    }
+    return {};
+  }
+
+  Fit narrow(int vectors) const {
+    const Kernel* kernel = candidates_.best(vectors, Rows::kNarrow);
+    if (!kernel || !p_.options.norm) return {};
+    const uint32_t word = call_.values_per_word();
+    // Lanes store float32 in pairs, and values that share a scale must lie side by side in them.
+    uint32_t lanes = std::max(2u, std::bit_ceil(ceil_div(uint32_t(p_.columns), word * vectors)));
+    if (p_.out_scales.data && p_.scale_scope == ScaleScope::kLanes) {
+      lanes = std::max(lanes, p_.full_options.quant_block / word);
+    }
+    if (lanes > kWarp) return {};
+    const int64_t threads = round_up(int64_t(p_.total_rows) * lanes, kWarpThreads);
+    return {.kernel = kernel,
+            .threads = int(std::min<int64_t>(threads, kernel->max_threads)),
+            .lanes = int(lanes),
+            .teams = kLocalPieceRows};
+  }
 
   // Over how many multiprocessors a row of this many warps spreads, if each block is to have one of
   // its own and about a warp for each scheduler.

@@ -14,12 +14,14 @@ constexpr int kLocalPieceRows = 1 << 27;
 struct Shape {
   int vectors;  // for each thread: 1, 2 or 4
   int cluster;
+  bool narrow = false;  // a row takes only the lanes that it needs
 };
 
 // A kernel and the blocks that it needs for one row.
 struct Fit {
   const Kernel* kernel = nullptr;
   int threads = 0, cluster = 1;
+  int lanes = 0;      // of a narrow row
   int64_t teams = 0;  // that may run at once; 0 if this does not fit
 };
 

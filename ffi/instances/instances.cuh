@@ -40,4 +40,24 @@ void add_any_call(KernelTable& table) {
   Instances<Exchange, kFloatK, kFull, Rows::kGeneral>::template add<float>(table);
 }
 
+// Flax's default: float32 parameters, and so a float32 norm.
+constexpr unsigned kFloat32Model = kFloatParameters | kWideNorm;
+
+// Kernels for the options that models use, each with float32 parameters or without. Other
+// combinations take a full-featured kernel. These come before a shape's kernels for plain calls.
+template <template <class> class Exchange, int K, Rows kRows, int kWorld = 0, unsigned kAlso = 0,
+          int kResident = 512>
+struct OptionInstances {
+  template <unsigned kFeatures>
+  using With = Instances<Exchange, K, kFeatures | kAlso, kRows, kWorld, 512, kResident>;
+
+  static void add(KernelTable& table) {
+    With<kFloatParameters | kDynamicScales>::template add<Bf16>(table);
+    With<kFloat32Model | kSecondNorm>::template add<Bf16>(table);
+    With<kFloat32Model | kFloatResidual | kBias | kEpsOperand>::template add<Bf16>(table);
+    With<kFloat32Model | kBias>::template add<Bf16>(table);
+    With<kFloat32Model>::template add<Bf16>(table);
+  }
+};
+
 }  // namespace car

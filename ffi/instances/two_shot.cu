@@ -5,6 +5,7 @@ namespace car {
 
 void add_two_shot_kernels(KernelTable& table) {
   add_any_call<TwoShot>(table);
+  OptionInstances<TwoShot, 2, Rows::kMany>::add(table);
   Instances<TwoShot, 2, kBlockScales, Rows::kMany>::add<Bf16, F16>(table);
 }
 

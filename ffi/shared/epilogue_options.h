@@ -27,8 +27,7 @@ struct CommonOptions {
   }
 };
 
-// Only full-featured kernels read these. A new option belongs here, at the end of Params, where it
-// moves nothing that another kernel reads.
+// Only kernels with the matching feature read these. A new option belongs here.
 struct FullOptions {
   uint32_t quant_block;
   bool wide_norm;  // the norm is stored and quantised in float32, and never rounded to x's dtype

@@ -14,15 +14,16 @@ enum Features : unsigned {
   kExpertGather = 1 << 2,
   kBias = 1 << 3,
   kSecondNorm = 1 << 4,
-  kFloatOperands = 1 << 5,  // x, or an operand of the epilogue, is float32
-  kDynamicScales = 1 << 6,  // DynamicFP8
+  kFloatParameters = 1 << 5,  // a weight or the bias is float32
+  kDynamicScales = 1 << 6,    // DynamicFP8
   kMulticast = 1 << 7,
   kWideNorm = 1 << 8,
   kEpsOperand = 1 << 9,
+  kFloatResidual = 1 << 10,
   kFull = ~0u,
 };
 
-inline unsigned features_needed(const Params& p, Dtype dtype) {
+inline unsigned features_needed(const Params& p) {
   const Quant quant = p.options.quant;
   unsigned needed = kSlim;
   if (quant == Quant::kNvFp4 || quant == Quant::kMxFp8) needed |= kBlockScales;
@@ -30,10 +31,8 @@ inline unsigned features_needed(const Params& p, Dtype dtype) {
   if (p.source == SourceKind::kExpertGather) needed |= kExpertGather;
   if (p.bias.data) needed |= kBias;
   if (p.pre_weight.data) needed |= kSecondNorm;
-  if (dtype == Dtype::kFloat32 || p.float_residual || p.float_weight || p.float_bias ||
-      p.float_pre_weight) {
-    needed |= kFloatOperands;
-  }
+  if (p.float_weight || p.float_bias || p.float_pre_weight) needed |= kFloatParameters;
+  if (p.float_residual) needed |= kFloatResidual;
   if (quant == Quant::kDynamicFp8) needed |= kDynamicScales;
   if (p.peers.multicast) needed |= kMulticast;
   if (p.full_options.wide_norm) needed |= kWideNorm;

@@ -12,7 +12,9 @@ enum class Rows {
   kOne,      // in registers, with a team for each row, so that it is straight-line code
   kMany,     // in registers
   kGeneral,  // in shared memory or scratch, at any width and alignment
+  kNarrow,   // in the registers of some lanes of one warp, so that a block takes many at once
 };
+constexpr int kKindsOfRows = 4;
 
 struct KernelKey {
   Dtype dtype;

@@ -87,17 +87,19 @@ struct Params {
   float inverse_columns;
   CommonOptions options;
   bool dependent_launch;
+  uint8_t lane_shift;  // a narrow row has 1 << lane_shift lanes
   Peers peers;
   Tensor scale, out_quant, out_scales;
   uint32_t shard_rows, scale_blocks;
   ScaleScope scale_scope;
   SourceKind source;
   bool float_residual, float_weight, float_bias, float_pre_weight;
+  uint8_t scale_shift;  // from a column to its DynamicFP8 scale, unless the scope is kAny
+  // These are read last, when a miss would cost the most, so they share a line with the flags.
+  FullOptions full_options;
   Experts experts;
-  // Only full-featured kernels read the rest.
   Tensor bias, pre_weight, scratch;
   Tensor eps;  // replaces `options.eps`, if present
-  FullOptions full_options;
 };
 static_assert(offsetof(Params, peers) == 128, "the fields that every call reads must fit");
 

@@ -129,6 +129,86 @@ def test_plain_options_on_one_device_or_sharded(ranks, case):
     cases.check(case, ranks)
 
 
+# What has kernels of its own, with each dtype of parameters that they take.
+MODEL_OPTIONS = (
+    {"weight": "f32"},
+    {"weight": "f32", "quant": "fp8", "weight_offset": 1.0, "round_before_weight": True},
+    {"bias": "T"},
+    {"bias": "f32", "weight": "f32"},
+    {"pre_weight": "T", "weight_offset": 1.0},
+    {"pre_weight": "f32", "weight": None},
+    {"residual": "f32"},
+    {"residual": "f32", "bias": "T", "weight": "f32"},
+    {"quant": "block128"},
+    {"quant": "row", "weight": "f32"},
+    {"quant": "mxfp8"},
+    {"dtype": "f16"},
+)
+
+
+@each(
+    (
+        # 2888 columns end in half a pair of lanes, and 2880 suit every quantiser.
+        on(via, world=world, shape=(rows, columns), multiprocessors=4, **options)
+        for via, world, rows in (
+            ("local", 1, 1),
+            ("local", 1, 9),
+            *(("one_shot", 2, rows) for rows in (1, 4, 13)),
+            *(("one_shot", world, 1) for world in (3, 4, 8)),
+            ("one_shot", 4, 9),
+            *(("multicast_one_shot", world, rows) for world in (2, 4) for rows in (1, 9)),
+            ("two_shot", 4, 9),
+            ("multicast_two_shot", 2, 3),
+        )
+        for options in MODEL_OPTIONS
+        for columns in [2880 if "quant" in options else 2888]
+    ),
+    everywhere=23,
+    sanitized=17,
+)
+def test_options_with_kernels_of_their_own(ranks, case):
+    cases.check(case, ranks)
+
+
+@each(
+    [
+        *cases.pairwise(
+            on("local"),
+            shape=((1, 8), (37, 24), (67, 64), (5, 96), (131, 128), (9, 264), (7, 512)),
+            dtype=tuple(DTYPES),
+            quant=(None, "fp8", "row", "block128", "mxfp8", "nvfp4_swizzled"),
+            weight=("T", "f32"),
+        ),
+        *(
+            on("local", shape=shape, **options)
+            for shape in ((3, 128), (701, 72), (161, 1000))
+            for options in ({}, {"weight": "f32"}, {"residual": None}, RARE)
+        ),
+    ],
+    everywhere=11,
+    sanitized=7,
+)
+def test_narrow_rows(ranks, case):
+    cases.check(case, ranks)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("shape", [(5, 24), (37, 128), (301, 200), (67, 512), (161, 1000)], ids=str)
+@pytest.mark.parametrize("world", [2])
+def test_narrow_rows_have_the_bits_of_the_fused_call(ranks, world, shape, dtype):
+    group, (x, operands) = ranks(world), Case("one_shot", world, dtype, shape).inputs()
+
+    def fn(x, weight):
+        # A float32 norm shows the last bits of the sum of squares.
+        options = {"weight": weight.astype(np.float32), "norm_dtype": np.float32}
+        fused = car.all_reduce_rms_norm(x, AXIS, strategy="one_shot", **options)
+        return fused.norm, car.rms_norm(fused.residual, **options).norm
+
+    with group.kernels_ran(1):
+        fused, alone = group.agreed(group.run(fn, [x], [operands["weight"]]))
+    oracle.assert_equal("norm", alone, fused)
+
+
 # Unaligned; clusters; the widest row on the chip; shared memory; scratch, aligned and not.
 WIDTHS = (1027, 7168, 16384, 32768, 16387, 32800, 24579)
 

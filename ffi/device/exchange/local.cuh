@@ -1,45 +1,27 @@
-// No exchange, and the hooks that every exchange fills in.
-//
-// A launch covers `rows` slots, and team t visits the slots t, t + teams, ... in order. For each it
-// calls `before`, then, if it `finishes` that slot, `sum` for each part and `release`, then
-// `after`. An exchange that pipelines stages asks for extra visits with `lead` and `trail`, at
-// slots out of range.
+// No exchange: a row's sum is this rank's own.
 #pragma once
 
-#include "device/stages/sources.cuh"
-#include "device/team.cuh"
+#include "device/exchange/hooks.cuh"
 
 namespace car {
 
 template <class C>
-class Local {
+class Local : public Hooks<C> {
  public:
-  // Whether `before` sends the slot's own row. Nothing that can wait is then done ahead of it.
-  static constexpr bool kSendsFirst = false;
+  static constexpr bool kLoadsFirst = C::kOneRow && !C::kIsFull;
+  using Hooks<C>::Hooks;
 
-  CAR_DEVICE Local(const Params& p, const Team<C>& team) : p_(p), team_(team) {}
+  CAR_DEVICE void before(int slot) {
+    if constexpr (kLoadsFirst)
+      own_ = load_source(this->p_, this->team_.first_part(this->row(slot)));
+  }
 
-  CAR_DEVICE void begin() {}
-  CAR_DEVICE int lead() const { return 0; }
-  CAR_DEVICE int trail() const { return 0; }
-  CAR_DEVICE bool finishes(int) const { return true; }
-  CAR_DEVICE bool pads(int) const { return false; }
-  CAR_DEVICE uint32_t row(int slot) const { return p_.first_row + slot; }
-  CAR_DEVICE uint32_t residual_row(int slot) const { return row(slot); }
-  CAR_DEVICE void before(int) {}
-  CAR_DEVICE typename C::Words sum(int, const Part<C>& part) { return load_source(p_, part); }
-  CAR_DEVICE void release(int) {}
-  CAR_DEVICE void after(int) {}
-  CAR_DEVICE void end() {}
+  CAR_DEVICE typename C::Words sum(int, const Part<C>& part) {
+    return kLoadsFirst ? own_ : load_source(this->p_, part);
+  }
 
- protected:
-  CAR_DEVICE bool exists(int slot) const { return slot >= 0 && slot < p_.rows; }
-  // Each stage of a pipeline runs two visits ahead of the next, which hides an owner's longer
-  // visit.
-  CAR_DEVICE int stage() const { return 2 * team_.count(); }
-
-  const Params& p_;
-  const Team<C>& team_;
+ private:
+  typename C::Words own_;
 };
 
 }  // namespace car

@@ -15,7 +15,7 @@ class OneShot : public Linked<C> {
   static constexpr uint32_t kSenderBytes = Lamport<C>::kSenderBytes;
 
  public:
-  static constexpr bool kSendsFirst = true;
+  static constexpr bool kLoadsFirst = true;
   using Linked<C>::Linked;
 
   // The link opens in the first visit, so that its loads and the source's travel together.
@@ -28,30 +28,30 @@ class OneShot : public Linked<C> {
       first_ = ptx::pinned(offset(slot, part));
       own_ = load_source(p_, part);
       link_.open(start);
-      lamport().broadcast(first_ + link_.rank() * kSenderBytes, part, own_, !kHolds);
+      lamport().broadcast(first_ + link_.rank() * kSenderBytes, part, own_, !holds());
     });
   }
 
   CAR_DEVICE Words sum(int slot, const Part<C>& part) {
-    if constexpr (kHolds && C::kWorld == 2) {
+    if constexpr (C::kWorld == 2 && !kHas<C, kMulticast>) {
       // Two terms have the same sum in either order.
       const uint32_t peer = 1 - link_.rank();
       return rounded_sum<C>(own_, lamport().receive(first_ + peer * kSenderBytes, part, peer));
     }
     const uint32_t first = C::kGeneral ? offset(slot, part) : first_;
-    return lamport().sum(first, part, kHolds ? &own_ : nullptr);
+    return lamport().sum(first, part, own_, holds());
   }
 
   CAR_DEVICE void release(int slot) {
     team_.each_part(this->row(slot), [&](const Part<C>& part) {
-      lamport().clear_all(offset(slot, part), part, kHolds);
+      lamport().clear_all(offset(slot, part), part, holds());
     });
   }
 
  private:
-  // A multicast store comes back to its sender, so a kernel that may use one holds nothing back.
-  // Nor does a loop for any W, which has no registers to spare.
-  static constexpr bool kHolds = !kHas<C, kMulticast> && (C::kOneRow || C::kWorld != 0);
+  // Whether this rank's row stays in registers. A loop for any W has none to spare, and a multicast
+  // store comes back to its sender, which must wait for it and clear it.
+  CAR_DEVICE bool holds() const { return (C::kOneRow || C::kWorld != 0) && !link_.multicast(); }
 
   CAR_DEVICE uint32_t offset(int slot, const Part<C>& part) {
     return slot * link_.world() * p_.peers.row_bytes + lamport().in_rows(part, 0);

@@ -53,10 +53,29 @@ CAR_DEVICE float over_scale(float v, float scale) {
 }
 
 template <int N>
-CAR_DEVICE Word dynamic_fp8_codes(Array<float, N> v, float scale) {
+CAR_COLD Word fp8_codes_by_division(Array<float, N> v, float scale) {
   CAR_UNROLL
   for (int i = 0; i < N; ++i) v[i] = over_scale(v[i], scale);
   return fp8_codes(v);
+}
+
+// The codes of v / scale. A product with the rounded reciprocal, corrected once by its remainder,
+// is the rounded quotient, as long as the remainder of every value with a code other than zero is
+// in float32's range. The remainder is negated so that a zero keeps its sign.
+template <int N>
+CAR_DEVICE Word dynamic_fp8_codes(Array<float, N> v, float scale) {
+  const bool zero = scale == 0.0f;
+  const float divisor = zero ? 1.0f : scale;
+  if (CAR_UNLIKELY(!(divisor >= 0x1p-60f && divisor <= 0x1p60f))) {
+    return fp8_codes_by_division(v, scale);
+  }
+  const float inverse = ptx::reciprocal(divisor);
+  CAR_UNROLL
+  for (int i = 0; i < N; ++i) {
+    const float near = ptx::multiply(v[i], inverse);
+    v[i] = ptx::multiply_add(-ptx::multiply_add(near, divisor, -v[i]), inverse, near);
+  }
+  return zero ? Word{} : fp8_codes(v);
 }
 
 // One thread's codes, and the one-byte scale of the block that they belong to.

@@ -10,10 +10,16 @@ namespace car {
 template <class C>
 class Epilogue {
   using T = typename C::T;
+  using Words = typename C::Words;
   using Floats = typename C::Floats;
   using Squares = Segments<C, Sum>;
-  // With more vectors, holding every operand through the exchange would spill registers.
-  static constexpr bool kLoadsAllEarly = C::K == 1;
+  // An operand that is loaded early waits in registers, of which experts' rows or the rows of any
+  // number of ranks leave too few. Without an exchange, more resident rows make better use of them.
+  static constexpr bool kHasRoom = C::K == 2 && !kHas<C, kExpertSum | kExpertGather>;
+  static constexpr bool kEarlyAddends = C::K == 1 || (kHasRoom && (C::kOneRow || C::kWorld != 0));
+  static constexpr bool kEarlyWeights = C::K == 1 || (kHasRoom && (C::kNarrow || C::kWorld != 0));
+  // A decode kernel's warps have nothing else to issue while the norm's partial sums travel.
+  static constexpr bool kEarlyGains = C::K == 1 && !C::kNarrow;
 
  public:
   CAR_DEVICE Epilogue(const Params& p, Team<C>& team, uint32_t row, uint32_t residual_row)
@@ -22,9 +28,14 @@ class Epilogue {
   CAR_DEVICE void prefetch() {
     const Part<C> part = team_.first_part(row_), kept = part.in_row(residual_row_);
     if constexpr (!C::kGeneral) residual_.load_start(p_.residual, p_.float_residual, kept);
-    if constexpr (kLoadsAllEarly) {
+    if constexpr (kEarlyAddends) {
       residual_.load_rest(p_.residual, p_.float_residual, kept);
+      load_bias(part);
+    }
+    if constexpr (kEarlyWeights) {
+      load_pre_weight(part);
       load_weight(part);
+      load_eps();
     }
     scale_ = ptx::load_part_if(p_.scale.data, own(p_.scale), bits_as<uint32_t>(1.0f));
   }
@@ -36,39 +47,40 @@ class Epilogue {
     const bool sandwich = kHas<C, kSecondNorm> && p_.pre_weight.data;
     Squares squares;
     team_.each_part(row_, [&](const Part<C>& part) {
-      const typename C::Words sum = sum_of(part);
+      const Words sum = sum_of(part);
       if (!p_.options.norm) {
         CAR_UNROLL
         for (int k = 0; k < C::K; ++k) part.store(p_.out_residual, k, sum[k]);
         return;
       }
-      if constexpr (kHas<C, kBias | kSecondNorm | kFloatOperands>) {
-        Floats s = with_bias(part, sum);
-        keep(part, sandwich ? s : with_residual(part, s), squares);
-      } else {
-        keep(part, with_packed_residual(part, sum), squares);
-      }
+      const Words s = with_bias(part, sum);
+      keep(part, sandwich ? unpack_all<C>(s) : with_residual(part, s), squares);
     });
     if (!p_.options.norm) return meanwhile();
 
+    // A late load travels during the reduction that comes before its use.
+    constexpr bool kLate = !kEarlyWeights && !C::kGeneral;
+    if constexpr (!kEarlyWeights) load_eps();
     if (sandwich) {
-      const float factor = inverse_rms(squares, [] {});
+      if constexpr (kLate) load_pre_weight(team_.first_part(row_));
+      const float factor =
+          inverse_rms(squares, [&] { prepare_gains(pre_weight_, p_.float_pre_weight); });
       squares = {};
       team_.each_part(row_, [&](const Part<C>& part) {
-        Operand<C> weight;
-        weight.load(p_.pre_weight, p_.float_pre_weight, part.in_row(0));
+        if constexpr (C::kGeneral) load_pre_weight(part);
         Floats s = stash_.get(part);
         CAR_UNROLL
         for (int k = 0; k < C::K; ++k) {
-          s[k] = rounded<T>(normalized(s[k], factor, true, weight.values(k, p_.float_pre_weight)));
+          s[k] = weighted(scaled(s[k], factor), k, pre_weight_, p_.float_pre_weight);
         }
-        keep(part, with_residual(part, s), squares);
+        keep(part, with_residual(part, pack_all<C>(s)), squares);
       });
     }
-    if constexpr (!kLoadsAllEarly && !C::kGeneral) load_weight(team_.first_part(row_));
+    if constexpr (kLate) load_weight(team_.first_part(row_));
     float gain = 0.0f;
     const float factor = inverse_rms(squares, [&] {
       meanwhile();
+      prepare_gains(weight_, p_.float_weight);
       if (p_.options.quant != Quant::kNone) gain = ptx::reciprocal(bits_as<float>(scale_));
     });
     finish(factor, gain);
@@ -77,66 +89,74 @@ class Epilogue {
   // The residual of a row that only pads this rank's share.
   CAR_DEVICE void zero_residual() {
     team_.each_part(row_, [&](const Part<C>& part) {
+      const Part<C> kept = part.in_row(residual_row_);
       CAR_UNROLL
-      for (int k = 0; k < C::K; ++k) store_residual(part, k, {});
+      for (int k = 0; k < C::K; ++k) {
+        if constexpr (Residual<C>::kMayBeWider) {
+          if (p_.float_residual) {
+            kept.store_floats(p_.out_residual, k, {});
+            continue;
+          }
+        }
+        kept.store(p_.out_residual, k, {});
+      }
     });
   }
 
  private:
+  CAR_DEVICE void load_bias(const Part<C>& part) {
+    if constexpr (kHas<C, kBias>) bias_.load(p_.bias, p_.float_bias, part.in_row(0));
+  }
+
+  CAR_DEVICE void load_pre_weight(const Part<C>& part) {
+    if constexpr (kHas<C, kSecondNorm>) {
+      pre_weight_.load(p_.pre_weight, p_.float_pre_weight, part.in_row(0));
+    }
+  }
+
   CAR_DEVICE void load_weight(const Part<C>& part) {
     weight_.load(p_.weight, p_.float_weight, part.in_row(0));
   }
 
-  CAR_DEVICE Floats with_bias(const Part<C>& part, const typename C::Words& sum) const {
-    Floats s;
+  CAR_DEVICE void load_eps() {
+    if constexpr (kHas<C, kEpsOperand>) {
+      eps_ = ptx::load_part_if(p_.eps.data, own(p_.eps), bits_as<uint32_t>(p_.options.eps));
+    }
+  }
+
+  // s + operand in float32, for an operand that is wider than T.
+  template <class Addend>
+  CAR_DEVICE static Floats float_sum(const Words& s, const Addend& operand) {
+    Floats total = unpack_all<C>(s);
     CAR_UNROLL
-    for (int k = 0; k < C::K; ++k) s[k] = unpack<T>(sum[k]);
-    if (kHas<C, kBias> && p_.bias.data) {
-      Operand<C> bias;
-      bias.load(p_.bias, p_.float_bias, part.in_row(0));
-      CAR_UNROLL
-      for (int k = 0; k < C::K; ++k) {
-        accumulate(s[k], bias.values(k, p_.float_bias));
-        s[k] = rounded<T>(s[k]);
-      }
-    }
-    return s;
+    for (int k = 0; k < C::K; ++k) accumulate(total[k], operand.values(k, true));
+    return total;
   }
 
-  // Rounds `z` to the residual's dtype, stores it and returns it.
-  CAR_DEVICE Values<T> store_residual(const Part<C>& part, int k, const Values<T>& z) const {
-    const Part<C> kept = part.in_row(residual_row_);
-    if (Operand<C>::wider(p_.float_residual)) {
-      kept.store_floats(p_.out_residual, k, z);
-      return z;
-    }
-    const Word word = pack<T>(z);
-    kept.store(p_.out_residual, k, word);
-    return unpack<T>(word);
+  CAR_DEVICE Words with_bias(const Part<C>& part, const Words& sum) {
+    if (!kHas<C, kBias> || !p_.bias.data) return sum;
+    if constexpr (!kEarlyAddends) load_bias(part);
+    if (Parameter<C>::kMayBeWider && p_.float_bias) return pack_all<C>(float_sum(sum, bias_));
+    return rounded_sum<C>(sum, bias_.words());
   }
 
-  CAR_DEVICE Floats with_residual(const Part<C>& part, Floats s) {
+  // Adds the residual, rounds to its dtype, stores that and returns it.
+  CAR_DEVICE Floats with_residual(const Part<C>& part, const Words& s) {
     const Part<C> kept = part.in_row(residual_row_);
     if constexpr (C::kGeneral) residual_.load_start(p_.residual, p_.float_residual, kept);
-    if constexpr (!kLoadsAllEarly) residual_.load_rest(p_.residual, p_.float_residual, kept);
-    CAR_UNROLL
-    for (int k = 0; k < C::K; ++k) {
-      accumulate(s[k], residual_.values(k, p_.float_residual));
-      s[k] = store_residual(part, k, s[k]);
+    if constexpr (Residual<C>::kMayBeWider) {
+      if (p_.float_residual) {
+        if constexpr (!kEarlyAddends) residual_.load_rest(p_.residual, true, kept);
+        const Floats z = float_sum(s, residual_);
+        CAR_UNROLL
+        for (int k = 0; k < C::K; ++k) kept.store_floats(p_.out_residual, k, z[k]);
+        return z;
+      }
     }
-    return s;
-  }
-
-  // The same in a third of the instructions, where the sum and the residual both have T.
-  CAR_DEVICE Floats with_packed_residual(const Part<C>& part, const typename C::Words& sum) const {
-    const typename C::Words words = rounded_sum<C>(sum, residual_.words());
-    Floats z;
+    const Words z = rounded_sum<C>(s, residual_.words());
     CAR_UNROLL
-    for (int k = 0; k < C::K; ++k) {
-      part.in_row(residual_row_).store(p_.out_residual, k, words[k]);
-      z[k] = unpack<T>(words[k]);
-    }
-    return z;
+    for (int k = 0; k < C::K; ++k) kept.store(p_.out_residual, k, z[k]);
+    return unpack_all<C>(z);
   }
 
   CAR_DEVICE void keep(const Part<C>& part, const Floats& v, Squares& squares) {
@@ -146,38 +166,50 @@ class Epilogue {
       float total = 0.0f;
       CAR_UNROLL
       for (int i = 0; i < C::N; ++i) total = ptx::multiply_add(v[k][i], v[k][i], total);
-      squares.include(k, bits_as<uint32_t>(total));
+      squares.include(part, k, bits_as<uint32_t>(total));
     }
   }
 
   template <class Meanwhile>
   CAR_DEVICE float inverse_rms(const Squares& squares, Meanwhile meanwhile) {
-    // This load travels during the reduction.
-    const bool given = kHas<C, kEpsOperand> && p_.eps.data;
-    uint32_t loaded = 0;
-    if constexpr (kHas<C, kEpsOperand>) loaded = ptx::load_part_if(given, own(p_.eps), 0);
     const float total = team_.reduce(squares, meanwhile);
-    const float eps = given ? bits_as<float>(loaded) : p_.options.eps;
+    const float eps = kHas<C, kEpsOperand> ? bits_as<float>(eps_) : p_.options.eps;
     return ptx::inverse_root(ptx::multiply_add(total, p_.inverse_columns, eps));
   }
 
-  CAR_DEVICE Values<T> normalized(Values<T> v, float factor, bool weighted,
-                                  const Values<T>& g) const {
-    v = scaled(v, factor);
-    if (weighted) {
-      if (p_.options.round_before_weight) v = rounded<T>(v);
+  CAR_DEVICE Values<T> gains(int k, const Parameter<C>& weight, bool is_float) const {
+    Values<T> g = weight.values(k, is_float);
+    CAR_UNROLL
+    for (int i = 0; i < C::N; ++i) g[i] = ptx::add(p_.options.weight_offset, g[i]);
+    return g;
+  }
+
+  CAR_DEVICE void prepare_gains(const Parameter<C>& weight, bool is_float) {
+    if constexpr (kEarlyGains) {
+      gains_ = gains(0, weight, is_float);
       CAR_UNROLL
-      for (int i = 0; i < C::N; ++i)
-        v[i] = ptx::multiply(v[i], ptx::add(p_.options.weight_offset, g[i]));
+      for (int i = 0; i < C::N; ++i) {
+        gains_[i] = bits_as<float>(ptx::pinned(bits_as<uint32_t>(gains_[i])));
+      }
     }
+  }
+
+  CAR_DEVICE Values<T> weighted(Values<T> v, int k, const Parameter<C>& weight,
+                                bool is_float) const {
+    const Values<T> g = kEarlyGains ? gains_ : gains(k, weight, is_float);
+    if (p_.options.round_before_weight) v = rounded<T>(v);
+    CAR_UNROLL
+    for (int i = 0; i < C::N; ++i) v[i] = ptx::multiply(v[i], g[i]);
     return v;
   }
 
   // Rounds `y` to the norm's dtype, stores it and returns it.
   CAR_DEVICE Values<T> store_norm(const Part<C>& part, int k, const Values<T>& y) const {
-    if (kHas<C, kWideNorm> && sizeof(T) == 2 && p_.full_options.wide_norm) {
-      part.store_floats(p_.out_norm, k, y);
-      return y;
+    if constexpr (kHas<C, kWideNorm> && sizeof(T) == 2) {
+      if (p_.full_options.wide_norm) {
+        part.store_floats(p_.out_norm, k, y);
+        return y;
+      }
     }
     const Word word = pack<T>(y);
     part.store(p_.out_norm, k, word);
@@ -192,13 +224,14 @@ class Epilogue {
       Floats y = stash_.get(part);
       CAR_UNROLL
       for (int k = 0; k < C::K; ++k) {
-        const Values<T> g = weight_.values(k, p_.float_weight);
-        y[k] = store_norm(part, k, normalized(y[k], factor, p_.weight.data, g));
+        y[k] = scaled(y[k], factor);
+        if (p_.weight.data) y[k] = weighted(y[k], k, weight_, p_.float_weight);
+        y[k] = store_norm(part, k, y[k]);
       }
       if (spans_warps) {
         stash_.put(part, y);
         CAR_UNROLL
-        for (int k = 0; k < C::K; ++k) magnitudes.include(k, largest_magnitude(y[k]));
+        for (int k = 0; k < C::K; ++k) magnitudes.include(part, k, largest_magnitude(y[k]));
       } else if (p_.options.quant != Quant::kNone) {
         quantize_in_warp(p_, part, y, gain);
       }
@@ -219,8 +252,10 @@ class Epilogue {
   Team<C>& team_;
   const uint32_t row_, residual_row_;
   Stash<C> stash_;
-  Operand<C> residual_, weight_;
-  uint32_t scale_ = 0;
+  Residual<C> residual_;
+  Parameter<C> bias_, pre_weight_, weight_;
+  Values<T> gains_{};
+  uint32_t scale_ = 0, eps_ = 0;
 };
 
 }  // namespace car

@@ -55,8 +55,8 @@ CAR_DEVICE void store_dynamic_fp8(const Params& p, const Part<C>& part, int k,
                                   const Values<typename C::T>& y, uint32_t amax_bits) {
   float scale = dynamic_scale(finite_amax(amax_bits));
   store_fp8(p, part, k, dynamic_fp8_codes(y, scale));
-  const uint32_t block = part.column(k) / p.full_options.quant_block;
-  ptx::store_if<4>(part.valid(k) && block * p.full_options.quant_block == part.column(k),
+  const uint32_t block = part.column(k) >> p.scale_shift;
+  ptx::store_if<4>(part.valid(k) && block << p.scale_shift == part.column(k),
                    float_scale(p, part.row, block), {{bits_as<uint32_t>(scale)}});
 }
 
@@ -76,14 +76,14 @@ CAR_DEVICE void quantize_in_warp(const Params& p, const Part<C>& part, const typ
   if (!kHas<C, kBlockScales | kDynamicScales> || p.options.quant == Quant::kFp8) {
     CAR_UNROLL
     for (int k = 0; k < C::K; ++k) store_fp8(p, part, k, fp8_codes(scaled(y[k], gain)));
-  } else if (p.options.quant == Quant::kNvFp4) {
+  } else if (kHas<C, kBlockScales> && p.options.quant == Quant::kNvFp4) {
     CAR_UNROLL
     for (int k = 0; k < C::K; ++k) {
       BlockCodes q = nvfp4_codes(y[k], amax(k, 16), gain);
       store_masked<C, N / 2>(part.template at<4>(p.out_quant, k), q.codes, part.left(k));
       store_scale(k, 16, q.scale);
     }
-  } else if (p.options.quant == Quant::kMxFp8) {
+  } else if (kHas<C, kBlockScales> && p.options.quant == Quant::kMxFp8) {
     CAR_UNROLL
     for (int k = 0; k < C::K; ++k) {
       BlockCodes q = mxfp8_codes(y[k], amax(k, 32));

@@ -113,8 +113,9 @@ class Lamport {
   }
 
   // Waits for every rank's part, the first at `offset`, and adds them in rank order.
-  // This rank's own is `*held`, if given, and otherwise in the buffer like any other.
-  CAR_DEVICE Words sum(uint32_t offset, const Part<C>& part, const Words* held = nullptr) const {
+  // This rank's own is `own`, if `held`, and otherwise in the buffer like any other.
+  CAR_DEVICE Words sum(uint32_t offset, const Part<C>& part, const Words& own = {},
+                       bool held = false) const {
     constexpr uint32_t kGroup = C::kWorld ? C::kWorld : 8 / C::K;
     typename C::Floats total = empty_sum<C>();
     CAR_NO_UNROLL
@@ -145,7 +146,7 @@ class Lamport {
       CAR_UNROLL
       for (uint32_t i = 0; i < kGroup * C::K; ++i) {
         if (!exists(i / C::K)) break;
-        const Word w = is_held(i / C::K) ? (*held)[i % C::K] : rows[i / C::K][i % C::K];
+        const Word w = is_held(i / C::K) ? own[i % C::K] : rows[i / C::K][i % C::K];
         accumulate(total[i % C::K], unpack<typename C::T>(w));
       }
     }
@@ -178,7 +179,8 @@ class Lamport {
   CAR_DEVICE void each_rank(bool all, Visit visit) const {
     if constexpr (C::kWorld != 0) {
       CAR_UNROLL
-      for (uint32_t i = 0; i < C::kWorld - !all; ++i) visit(i);
+      for (uint32_t i = 0; i < C::kWorld - 1; ++i) visit(i);
+      if (all) visit(C::kWorld - 1);
     } else {
       CAR_NO_UNROLL
       for (uint32_t i = 0; i < link_.world() - !all; ++i) visit(i);

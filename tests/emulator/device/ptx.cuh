@@ -63,6 +63,11 @@ uint32_t add_pairs(uint32_t a, uint32_t b) {
 inline uint32_t from_lane(uint32_t v, int lane) { return machine::gather_warp(v)[lane % kWarp]; }
 inline uint32_t from_partner(uint32_t v, int xor_) { return from_lane(v, thread() % kWarp ^ xor_); }
 
+inline uint32_t largest_in_warp(uint32_t v) {
+  const uint32_t* all = machine::gather_warp(v);
+  return *std::max_element(all, all + kWarp);
+}
+
 inline bool any_lane(bool condition) {
   const uint32_t* all = machine::gather_warp(condition);
   return std::any_of(all, all + kWarp, [](uint32_t one) { return one; });
