@@ -9,11 +9,16 @@ from benchmarks import yardsticks
 from jax_custom_ar._measure.chains import NO_COMMAND_BUFFERS, Contender, links_for
 from jax_custom_ar._measure.ranks import Ranks
 from jax_custom_ar._measure.timing import Race
-from jax_custom_ar._measure.workloads import Workload, fused, unfused
+from jax_custom_ar._measure.workloads import Arrays, Workload, fused, unfused
 
 Rows = Iterator[tuple[str, Race]]
 _PATTERNS = ("norm", "fp8", "nvfp4")
 _PDL = "JAX_CUSTOM_AR_PDL"
+
+
+class _WithFloat32Weight(Workload):
+    def common(self) -> Arrays:
+        return {name: weight.astype("float32") for name, weight in super().common().items()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,6 +82,24 @@ class Sections:
         for pattern, (rows, columns) in itertools.product(_PATTERNS, shapes):
             work = self._work(pattern, 1, rows, columns)
             yield self._row({"ours": self._ours(work), "xla": self._xla(work)})
+
+    def narrow(self) -> Rows:
+        """rms_norm of short rows against XLA's code. The target is at most 1.05."""
+        shapes = [*itertools.product((32, 4096, 65536), (64, 128, 512)), (8192, 96), (8192, 256)]
+        return self._with_either_weight(shapes)
+
+    def wide(self) -> Rows:
+        """rms_norm of long rows against XLA's code. The target is at most 1.05."""
+        shapes = [*itertools.product((1, 300, 8192), (1024, 3584, 16384)), (65536, 1024)]
+        return self._with_either_weight(shapes)
+
+    def _with_either_weight(self, shapes: list[tuple[int, int]]) -> Rows:
+        for rows, columns in shapes:
+            usual = self._work("norm", 1, rows, columns)
+            works = {"bfloat16": usual, "float32": _WithFloat32Weight(**vars(usual))}
+            for dtype, work in works.items():
+                contenders = {"ours": self._ours(work), "xla": self._xla(work)}
+                yield self._row(contenders, f"{dtype} weight")
 
     def host(self) -> Rows:
         """A call without command buffers against an empty kernel. The target is 2 us more."""
@@ -143,7 +166,17 @@ class Sections:
         yield self._row(contenders, "fp8_wire islands")
 
 
-NAMES = ("first", "fusion_cost", "bandwidth", "xla", "host", "pdl", "experts", "family", "islands")
+NAMES: tuple[str, ...] = (
+    "first",
+    "fusion_cost",
+    "bandwidth",
+    "xla",
+    "narrow",
+    "wide",
+    "host",
+    "pdl",
+)
+NAMES += ("experts", "family", "islands")
 
 
 def section(name: str, tiny: bool) -> Callable[[], Rows]:

@@ -1,0 +1,1 @@
+"""Every option of the fused call against the plain one."""

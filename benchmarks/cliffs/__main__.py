@@ -1,0 +1,99 @@
+"""Lists each option's worst time over the plain fused call's. The ranks share one GPU."""
+
+import argparse
+import itertools
+import json
+import statistics
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks import toolchain
+from benchmarks.cliffs.driver import Case, Timing, case_of, measure
+
+
+class Target(NamedTuple):
+    mean: float
+    worst: float
+
+
+_SAME_WORK, _MORE_WORK = Target(1.08, 1.15), Target(1.2, 1.35)
+# benchmarks/cliffs/options.cc gives these their meaning.
+OPTIONS = {
+    "float32_weight": _SAME_WORK,
+    "bias": _SAME_WORK,
+    "weight_offset": _SAME_WORK,
+    "round_before_weight": _SAME_WORK,
+    "eps_operand": _SAME_WORK,
+    "float16": _SAME_WORK,
+    "fp8": _SAME_WORK,
+    "multicast": _SAME_WORK,
+    "float32_weight+wide_norm": _MORE_WORK,
+    "float32_residual": _MORE_WORK,
+    "sandwich": _MORE_WORK,
+    "dynamic_fp8": _MORE_WORK,
+    "dynamic_fp8_128": _MORE_WORK,
+    "mxfp8": _MORE_WORK,
+    "nvfp4": _MORE_WORK,
+}
+_WORLDS = (1, 2, 4, 8)
+_ROWS = (1, 4, 16, 32, 64, 128, 256)
+_COLUMNS = (2880, 4096, 5120, 7168, 8192)
+# About where the cost model has `auto` change to two-shot, in bytes over all of 4 or 8 ranks.
+_ONE_SHOT_BYTES = 2_400_000
+
+
+def cases(worlds: Iterable[int], rows: Iterable[int], columns: Iterable[int]) -> Iterator[Case]:
+    for world, m, h in itertools.product(worlds, rows, columns):
+        short = world == 2 or 2 * world * m * h <= _ONE_SHOT_BYTES
+        yield Case("none" if world == 1 else "one_shot" if short else "two_shot", world, m, h)
+
+
+def report(timings: list[Timing]) -> Iterator[str]:
+    """A line for each option: its geometric mean, its worst case, and if it meets its target."""
+    chosen = [t for t in timings if t["chosen"]]
+    plain = {case_of(t): t["us"] for t in chosen if t["option"] == "plain"}
+    yield f"{'option':26}mean  worst target     worst case, µs"
+    for option in dict.fromkeys(t["option"] for t in chosen if t["option"] != "plain"):
+        us = {case_of(t): t["us"] for t in chosen if t["option"] == option}
+        ratios = {case: us[case] / plain[case] for case in us}
+        mean, worst = (
+            statistics.geometric_mean(ratios.values()),
+            max(ratios, key=ratios.__getitem__),
+        )
+        verdict = ""
+        if target := OPTIONS.get(option):
+            verdict = "met" if mean <= target.mean and ratios[worst] <= target.worst else "NOT MET"
+        yield (
+            f"{option:26}{mean:<6.2f}{ratios[worst]:<6.2f}{verdict:11}"
+            f"{worst}: {us[worst]:.2f} against {plain[worst]:.2f}"
+        )
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.cliffs", description=__doc__)
+    parser.add_argument("--options", nargs="+", default=OPTIONS, help="join several with +")
+    parser.add_argument("--worlds", nargs="+", type=int, default=_WORLDS, help="1 is rms_norm")
+    parser.add_argument("--rows", nargs="+", type=int, default=_ROWS)
+    parser.add_argument("--columns", nargs="+", type=int, default=_COLUMNS)
+    parser.add_argument("--sweep", action="store_true", help="other launch shapes too, for --json")
+    parser.add_argument("--architecture", default="90a", help="what to build for")
+    parser.add_argument("--driver", type=Path, help="use a driver that is built already")
+    parser.add_argument("--timeout", type=float, default=300, help="in seconds")
+    parser.add_argument("--json", type=Path, help="write every timing here")
+    given = parser.parse_args()
+    driver = given.driver or toolchain.build("cliffs", given.architecture, "-DCLIFFS_DRIVER=ON")
+    wanted = cases(given.worlds, given.rows, given.columns)
+    command = [str(driver), *["--sweep"] * given.sweep]
+    card, timings, complete = measure(command, wanted, given.options, given.timeout)
+    if given.json:
+        given.json.write_text(json.dumps({"version": 1, "card": card, "timings": timings}) + "\n")
+    print(f"Over the plain bfloat16 call; ranks share one {card}", *report(timings), sep="\n")
+    if not complete:
+        print("some cases failed or ran out of time", file=sys.stderr)
+    return int(not complete)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

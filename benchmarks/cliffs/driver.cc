@@ -1,0 +1,226 @@
+// Times variants of one call as CUDA graphs of chained launches, each of which runs every rank.
+// Reads "exchange world rows columns variant..." lines, and writes a JSON line for each variant.
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_runtime_api.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <iostream>
+#include <random>
+#include <sstream>
+
+#include "host/group.h"
+#include "options.h"
+
+namespace {
+
+constexpr int kRounds = 7;
+constexpr int kMostRanks = 8;
+constexpr uint32_t kWorkspaceBytes = 128 << 20;
+constexpr size_t kMostElements = size_t{1} << 26;  // of x, over all ranks
+constexpr size_t kCheckedBytes = 128 << 10;        // at each end of a result
+
+void check(cudaError_t status) {
+  if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
+}
+
+char* allocate(size_t bytes) {
+  void* memory;
+  check(cudaMalloc(&memory, bytes));
+  return static_cast<char*>(memory);
+}
+
+// Enough for x, a residual and the parameters. They repeat after a prime number of values.
+template <class T>
+char* gaussian() {
+  constexpr size_t kCount = 3 * kMostElements;
+  std::mt19937 bits;
+  std::normal_distribution<float> normal;
+  std::vector<T> pool(1'000'003);
+  for (T& value : pool) value = T(normal(bits));
+  char* memory = allocate(kCount * sizeof(T));
+  car::runtime::copy(memory, pool.data(), pool.size() * sizeof(T));
+  for (size_t done = pool.size(); done < kCount; done *= 2) {
+    car::runtime::copy(memory + done * sizeof(T), memory,
+                       std::min(done, kCount - done) * sizeof(T));
+  }
+  return memory;
+}
+
+struct Contender {
+  std::string name, shape;
+  bool chosen;  // the library picked its shape
+  size_t digest;
+  cudaGraphExec_t graph;
+  std::vector<float> microseconds;
+};
+
+class Bench {
+ public:
+  explicit Bench(bool sweep)
+      : device_(car::runtime::load(car::all_kernels())),
+        arrays_{{gaussian<__nv_bfloat16>(), gaussian<__half>(), gaussian<float>()}, allocate(8)},
+        workspaces_(allocate(size_t(kMostRanks) * kWorkspaceBytes)) {
+    const float scalars[] = {0.02f, 1e-5f};
+    car::runtime::copy(arrays_.scalars, scalars, sizeof(scalars));
+    for (char*& result : arrays_.results) result = allocate(4 * kMostElements);
+    check(cudaStreamCreate(&stream_));
+    check(cudaEventCreate(&start_));
+    check(cudaEventCreate(&stop_));
+    for (int vectors : {1, 2, 4}) {
+      if (!sweep) break;
+      for (int cluster : {1, 2, 4, 8}) shapes_.push_back(car::Shape{vectors, cluster});
+      shapes_.push_back(car::Shape{vectors, 1, true});
+    }
+  }
+
+  void run(const Case& c, const std::vector<std::string>& names) {
+    const size_t elements = size_t(c.world) * c.rows * c.columns;
+    if (c.world < 1 || c.world > kMostRanks || c.rows < 1 || c.columns < 1 ||
+        elements > kMostElements / 8 * std::min(c.rows, 8)) {
+      throw std::invalid_argument("the case does not fit the driver's arrays");
+    }
+    const car::Limits limits{device_.multiprocessors / c.world, device_.hopper, false};
+    car::Group group(uintptr_t(workspaces_), c.world, kWorkspaceBytes, limits, true);
+    for (int rank = 0; rank < c.world; ++rank) group.reset(rank, 0, 1.0);
+    const int calls = std::clamp<size_t>((size_t{1} << 27) / elements, 8, 64);
+
+    std::vector<Contender> all;
+    for (const std::string& name : names) {
+      Variant variant = variant_of(c, name, arrays_);
+      group.address(variant.call.params.peers, 0, *variant.call.exchange);
+      add(all, name, variant, limits, calls);
+    }
+    for (int round = 0; round < kRounds; ++round) {
+      for (Contender& one : all) one.microseconds.push_back(microseconds(one.graph) / calls);
+    }
+    if (std::string failure = group.failure(0); !failure.empty()) throw std::runtime_error(failure);
+    for (Contender& one : all) {
+      check(cudaGraphExecDestroy(one.graph));
+      report(c, one);
+    }
+  }
+
+ private:
+  void add(std::vector<Contender>& all, const std::string& name, const Variant& variant,
+           const car::Limits& limits, int calls) {
+    const size_t expected = general_digest(variant, limits);
+    for (const auto& shape : shapes_) {
+      std::optional<car::Launch> launch;
+      try {
+        launch.emplace(variant.call, limits, shape);
+      } catch (const std::invalid_argument&) {
+        if (!shape) throw;
+        continue;  // no kernel has this shape
+      }
+      const std::string text = describe(launch->grid(), shape);
+      if (digest(variant, *launch) != expected) {
+        throw std::runtime_error(name + " (" + text + ") differs from the general kernel");
+      }
+      all.push_back({name, text, !shape, expected, record(*launch, calls)});
+    }
+  }
+
+  // The conformance tests hold every kernel to the formula. Here it is enough that the timed one
+  // has the bits of the one that shares the least with it.
+  size_t general_digest(Variant variant, const car::Limits& limits) {
+    car::Exchange exchange = *variant.call.exchange;
+    std::erase_if(exchange.kernels, [](auto& k) { return k.key.rows != car::Rows::kGeneral; });
+    variant.call.exchange = &exchange;
+    return digest(variant, {variant.call, limits});
+  }
+
+  size_t digest(const Variant& variant, const car::Launch& launch) {
+    for (const Result& result : variant.results)
+      car::runtime::fill(result.data, 0xFF, result.bytes);
+    launch.run(stream_);
+    car::runtime::synchronize();
+    size_t hash = 0;
+    for (const Result& result : variant.results) {
+      std::string part(std::min(result.bytes, kCheckedBytes), 0);
+      for (size_t first : {size_t{0}, result.bytes - part.size()}) {
+        car::runtime::copy(part.data(), result.data + first, part.size());
+        hash = hash * 31 + std::hash<std::string>{}(part);
+      }
+    }
+    return hash;
+  }
+
+  cudaGraphExec_t record(const car::Launch& launch, int calls) {
+    cudaGraph_t graph;
+    cudaGraphExec_t ready;
+    check(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeRelaxed));
+    for (int i = 0; i < calls; ++i) launch.run(stream_);
+    check(cudaStreamEndCapture(stream_, &graph));
+    check(cudaGraphInstantiate(&ready, graph, 0));
+    check(cudaGraphDestroy(graph));
+    return ready;
+  }
+
+  // The first replay warms the caches, and keeps the GPU busy while the host launches the second.
+  float microseconds(cudaGraphExec_t graph) {
+    check(cudaGraphLaunch(graph, stream_));
+    check(cudaEventRecord(start_, stream_));
+    check(cudaGraphLaunch(graph, stream_));
+    check(cudaEventRecord(stop_, stream_));
+    check(cudaEventSynchronize(stop_));
+    float milliseconds;
+    check(cudaEventElapsedTime(&milliseconds, start_, stop_));
+    return 1000 * milliseconds;
+  }
+
+  static std::string describe(const car::runtime::Grid& grid, std::optional<car::Shape> shape) {
+    std::string text = std::to_string(grid.cluster) + "x" + std::to_string(grid.threads);
+    if (shape) text += "x" + std::to_string(shape->vectors);
+    if (shape && shape->narrow) text += " narrow";
+    return text;
+  }
+
+  static void report(const Case& c, Contender& one) {
+    std::vector<float>& us = one.microseconds;
+    std::ranges::sort(us);
+    std::printf(R"({"exchange": "%s", "world": %d, "rows": %d, "columns": %d, "option": "%s", )"
+                R"("shape": "%s", "chosen": %s, "digest": "%zx", "us": %.3f, "spread": %.3f})"
+                "\n",
+                c.exchange.c_str(), c.world, c.rows, c.columns, one.name.c_str(), one.shape.c_str(),
+                one.chosen ? "true" : "false", one.digest, us[kRounds / 2],
+                us[kRounds * 3 / 4] - us[kRounds / 4]);
+    std::fflush(stdout);
+  }
+
+  const car::runtime::Device device_;
+  Arrays arrays_;
+  char* const workspaces_;
+  std::vector<std::optional<car::Shape>> shapes_ = {std::nullopt};
+  cudaStream_t stream_;
+  cudaEvent_t start_, stop_;
+};
+
+}  // namespace
+
+int main(int count, char** arguments) try {
+  cudaDeviceProp device;
+  check(cudaGetDeviceProperties(&device, 0));
+  Bench bench(count > 1 && std::string(arguments[1]) == "--sweep");
+  std::printf("{\"card\": \"%s\"}\n", device.name);
+  int failures = 0;
+  for (std::string line; std::getline(std::cin, line);) {
+    std::istringstream words(line);
+    Case c{};
+    words >> c.exchange >> c.world >> c.rows >> c.columns;
+    std::vector<std::string> names;
+    for (std::string name; words >> name;) names.push_back(name);
+    try {
+      bench.run(c, names);
+    } catch (const std::exception& error) {
+      std::cerr << c.exchange << " W=" << c.world << " m=" << c.rows << " h=" << c.columns << ": "
+                << error.what() << '\n';
+      ++failures;
+    }
+  }
+  return failures != 0;
+} catch (const std::exception& error) {
+  std::cerr << error.what() << '\n';
+  return 1;
+}

@@ -1,0 +1,83 @@
+#include "options.h"
+
+#include <set>
+#include <sstream>
+#include <stdexcept>
+
+using car::Dtype;
+using car::Quant;
+using car::Tensor;
+
+Variant variant_of(const Case& c, const std::string& names, const Arrays& arrays) {
+  std::set<std::string> unread;
+  std::istringstream stream(names);
+  for (std::string name; std::getline(stream, name, '+');) unread.insert(name);
+  auto has = [&](const char* name) { return unread.erase(name) != 0; };
+  has("plain");
+
+  const size_t elements = size_t(c.rows) * c.columns;
+  const std::string exchange = has("multicast") ? "multicast_" + c.exchange : c.exchange;
+  Variant variant{{.dtype = has("float16") ? Dtype::kFloat16 : Dtype::kBfloat16,
+                   .exchange = &car::exchange_named(exchange, false),
+                   .elements = int64_t(elements),
+                   .columns = c.columns,
+                   .ranks = c.world}};
+
+  size_t drawn = 0;
+  auto operand = [&](size_t count, bool is_float) {
+    const size_t size = is_float ? 4 : 2;
+    char* data = arrays.random[int(is_float ? Dtype::kFloat32 : variant.call.dtype)] + drawn * size;
+    drawn += count * c.world;
+    return Tensor{data, count * size};
+  };
+  auto result = [&](size_t bytes) {
+    char* data = arrays.results[variant.results.size()];
+    variant.results.push_back({data, bytes * c.world});
+    return Tensor{data, bytes};
+  };
+
+  car::Params& p = variant.call.params;
+  p.options = {.eps = 1e-6f,
+               .weight_offset = has("weight_offset") ? 1.0f : 0.0f,
+               .norm = true,
+               .round_before_weight = has("round_before_weight"),
+               .swizzled = has("swizzled")};
+  p.full_options.wide_norm = has("wide_norm");
+  p.float_weight = has("float32_weight");
+  p.float_residual = has("float32_residual");
+  p.x = operand(elements, false);
+  if (!has("no_residual")) {
+    p.residual = operand(elements, p.float_residual);
+    p.out_residual = result(elements * (p.float_residual ? 4 : 2));
+  }
+  p.weight = operand(c.columns, p.float_weight);
+  if (has("bias")) p.bias = operand(c.columns, p.float_bias = p.float_weight);
+  if (has("sandwich")) p.pre_weight = operand(c.columns, p.float_pre_weight = p.float_weight);
+  if (has("eps_operand")) p.eps = {arrays.scalars + 4};
+
+  auto quantise = [&](Quant quant, uint32_t block, size_t scale_bytes) {
+    p.options.quant = quant;
+    p.full_options.quant_block = block;
+    if (quant == Quant::kFp8 || quant == Quant::kNvFp4) p.scale = {arrays.scalars};
+    p.out_quant = result(quant == Quant::kNvFp4 ? elements / 2 : elements);
+    const size_t rows = car::round_up(c.rows, p.options.swizzled ? 128 : 1);
+    const size_t blocks =
+        car::round_up(car::ceil_div(c.columns, block), p.options.swizzled ? 4 : 1);
+    if (scale_bytes) p.out_scales = result(rows * blocks * scale_bytes);
+  };
+  if (has("fp8")) {
+    quantise(Quant::kFp8, c.columns, 0);
+  } else if (has("dynamic_fp8")) {
+    quantise(Quant::kDynamicFp8, c.columns, 4);
+  } else if (has("dynamic_fp8_128")) {
+    quantise(Quant::kDynamicFp8, std::min(128, c.columns), 4);
+  } else if (has("mxfp8")) {
+    quantise(Quant::kMxFp8, 32, 1);
+  } else if (has("nvfp4")) {
+    quantise(Quant::kNvFp4, 16, 1);
+  } else {
+    p.out_norm = result(elements * (p.full_options.wide_norm ? 4 : 2));
+  }
+  if (!unread.empty()) throw std::invalid_argument("there is no option " + *unread.begin());
+  return variant;
+}
