@@ -16,8 +16,10 @@ class Epilogue {
   // An operand that is loaded early waits in registers, of which experts' rows or the rows of any
   // number of ranks leave too few. Without an exchange, more resident rows make better use of them.
   static constexpr bool kHasRoom = C::K == 2 && !kHas<C, kExpertSum | kExpertGather>;
+  static constexpr bool kHasMoreRoom = kHasRoom && (C::kOneRow || !kHas<C, kFloatResidual>);
   static constexpr bool kEarlyAddends = C::K == 1 || (kHasRoom && (C::kOneRow || C::kWorld != 0));
-  static constexpr bool kEarlyWeights = C::K == 1 || (kHasRoom && (C::kNarrow || C::kWorld != 0));
+  static constexpr bool kEarlyWeights =
+      C::K == 1 || (kHasMoreRoom && (C::kNarrow || C::kWorld != 0));
   // A decode kernel's warps have nothing else to issue while the norm's partial sums travel.
   static constexpr bool kEarlyGains = C::K == 1 && !C::kNarrow;
 
