@@ -66,7 +66,7 @@ def report(timings: list[Timing]) -> Iterator[str]:
         if target := OPTIONS.get(option):
             verdict = "met" if mean <= target.mean and ratios[worst] <= target.worst else "NOT MET"
         yield (
-            f"{option:26}{mean:<6.2f}{ratios[worst]:<6.2f}{verdict:11}"
+            f"{option:25} {mean:<6.2f}{ratios[worst]:<6.2f}{verdict:11}"
             f"{worst}: {us[worst]:.2f} against {plain[worst]:.2f}"
         )
 

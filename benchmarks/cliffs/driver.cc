@@ -10,14 +10,15 @@
 #include <random>
 #include <sstream>
 
+#include "../link/layout.h"
 #include "host/group.h"
 #include "options.h"
 
 namespace {
 
+using delayed::kMostRanks, delayed::kWorkspaceBytes;
+
 constexpr int kRounds = 7;
-constexpr int kMostRanks = 8;
-constexpr uint32_t kWorkspaceBytes = 128 << 20;
 constexpr size_t kMostElements = size_t{1} << 26;  // of x, over all ranks
 constexpr size_t kCheckedBytes = 128 << 10;        // at each end of a result
 
@@ -48,6 +49,15 @@ char* gaussian() {
   return memory;
 }
 
+// Laid out for the kernels of benchmarks/link. The real ones use the workspaces alone.
+char* workspaces(uint32_t delay_ns) {
+  char* memory = allocate(delayed::kStampsAt + delayed::kBytes);
+  memory += -uintptr_t(memory) % delayed::kStampsAt;
+  car::runtime::fill(memory + delayed::kStampsAt, 0xFF, delayed::kDelayAt - delayed::kStampsAt);
+  car::runtime::copy(memory + delayed::kDelayAt, &delay_ns, sizeof(delay_ns));
+  return memory;
+}
+
 struct Contender {
   std::string name, shape;
   bool chosen;  // the library picked its shape
@@ -58,10 +68,10 @@ struct Contender {
 
 class Bench {
  public:
-  explicit Bench(bool sweep)
+  Bench(bool sweep, uint32_t delay_ns)
       : device_(car::runtime::load(car::all_kernels())),
         arrays_{{gaussian<__nv_bfloat16>(), gaussian<__half>(), gaussian<float>()}, allocate(8)},
-        workspaces_(allocate(size_t(kMostRanks) * kWorkspaceBytes)) {
+        workspaces_(workspaces(delay_ns)) {
     const float scalars[] = {0.02f, 1e-5f};
     car::runtime::copy(arrays_.scalars, scalars, sizeof(scalars));
     for (char*& result : arrays_.results) result = allocate(4 * kMostElements);
@@ -89,7 +99,10 @@ class Bench {
     std::vector<Contender> all;
     for (const std::string& name : names) {
       Variant variant = variant_of(c, name, arrays_);
-      group.address(variant.call.params.peers, 0, *variant.call.exchange);
+      if (car::Call& call = variant.call; !call.exchange->local) {
+        group.address(call.params.peers, 0, *call.exchange);
+        car::set_islands(call.params.peers, 0);
+      }
       add(all, name, variant, limits, calls);
     }
     for (int round = 0; round < kRounds; ++round) {
@@ -202,7 +215,8 @@ class Bench {
 int main(int count, char** arguments) try {
   cudaDeviceProp device;
   check(cudaGetDeviceProperties(&device, 0));
-  Bench bench(count > 1 && std::string(arguments[1]) == "--sweep");
+  const std::string flag = count > 1 ? arguments[1] : "";
+  Bench bench(flag == "--sweep", flag.starts_with("--delay=") ? std::stoi(flag.substr(8)) : 0);
   std::printf("{\"card\": \"%s\"}\n", device.name);
   int failures = 0;
   for (std::string line; std::getline(std::cin, line);) {

@@ -7,7 +7,7 @@
 #include "host/call.h"
 
 struct Case {
-  std::string exchange;  // one_shot, two_shot or none
+  std::string exchange;  // such as one_shot, two_shot or none
   int world, rows, columns;
 };
 

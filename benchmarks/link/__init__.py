@@ -1,0 +1,1 @@
+"""How often each exchange waits for a link, which is simulated on one GPU."""
