@@ -16,7 +16,7 @@
 #define OWNS(s)     (REAL(s) && OWNER(s) == MEMBER)
 
 #define RELAYS (IS(FP8_WIRE) -> ISLANDS : 1)
-#define LEAD   (STAGE * (IS(ANY_ONE_SHOT) -> 0 : (IS(ANY_TWO_SHOT) -> RELAYS + 1 : 1)))
+#define LEAD   (STAGE * (IS(ANY_TWO_SHOT) -> RELAYS + 1 : 1))
 #define TRAIL  (IS(ANY_SHARD) -> STAGE : 0)
 
 /* Each thing that a call sends has its own tag. */
@@ -31,15 +31,23 @@ inline write_output() {
 
 /* A unicast kernel that sends its row to itself, instead of holding it, acts as multicast does. */
 inline one_shot() {
-  broadcast(slot * W + rank, PART(rank, slot), IS(MULTICAST_ONE_SHOT));
-  for (peer : 0 .. W - 1) {
-    if
-    :: peer != rank || (IS(MULTICAST_ONE_SHOT) && BUG != IGNORE_OWN_COPY) ->
-      take(slot * W + peer, PART(peer, slot))
-    :: else
-    fi
-  };
-  write_output()
+  if
+  :: REAL(slot + STAGE) ->
+    broadcast((slot + STAGE) * W + rank, PART(rank, slot + STAGE), IS(MULTICAST_ONE_SHOT))
+  :: else
+  fi;
+  if
+  :: REAL(slot) ->
+    for (peer : 0 .. W - 1) {
+      if
+      :: peer != rank || (IS(MULTICAST_ONE_SHOT) && BUG != IGNORE_OWN_COPY) ->
+        take(slot * W + peer, PART(peer, slot))
+      :: else
+      fi
+    };
+    write_output()
+  :: else
+  fi
 }
 
 inline one_shot_pull() {
