@@ -21,6 +21,12 @@ constexpr int kSchedulers = 4;
 constexpr int kUnqueuedWarps = 2 * kSchedulers;
 // Adding experts' rows takes several times the instructions, so a second warp already queues.
 constexpr int kUnqueuedExpertWarps = kSchedulers;
+// A thread with one vector stores float32 in half sectors, and a full block of those queues.
+constexpr int kUnqueuedWideningWarps = kUnqueuedWarps - 1;
+// A row's only block is slower than two halves from this many warps, which all wait at once.
+constexpr int kHalvedWarps = 14;
+// Narrow rows take a vector a thread up to this many warps a multiprocessor.
+constexpr int kThinNarrowWarps = 32;
 // From this many rows a multiprocessor, a norm is bound by throughput and not by latency.
 constexpr int kStreamRows = 8;
 // A flat array's rows are halved until each multiprocessor has this many,
@@ -92,35 +98,55 @@ class Chooser {
     const int spread = widest_spread(warps);
 
     // Once warps queue for a multiprocessor, fewer and wider ones have less to issue in all.
-    const int unqueued = p_.source == SourceKind::kPlain ? kUnqueuedWarps : kUnqueuedExpertWarps;
+    const int unqueued = unqueued_warps();
     if (call_.exchange->low_latency && warps > unqueued * spread) {
       for (int vectors : {2, kMostVectors}) {
         if (Fit f = most_even(vectors); f.teams) return f;
       }
     }
     // Few rows are a race against latency, which one vector a thread wins.
-    if (!local() || (rows <= limits_.multiprocessors && warps <= kUnqueuedWarps * spread)) {
-      if (Fit f = smallest_cluster(1, spread, rows); f.teams) return f;
+    if (!local() || (rows <= limits_.multiprocessors && warps <= unqueued * spread)) {
+      if (Fit f = smallest_cluster(1, spread, rows); f.teams) return halved(f);
     }
     // Many rows are a stream, in which more vectors a thread mean fewer instructions a byte.
-    if (local() && rows >= kStreamRows * limits_.multiprocessors) {
+    if (local() && streams() && warps > kMostVectors) {
       if (Fit f = smallest_cluster(kMostVectors, 1, 1); f.teams) return f;
     }
     if (spread > 1) {
       if (Fit f = smallest_cluster(usual_vectors(call_), spread, rows); f.teams) return f;
     }
     const Fit usual = smallest_cluster(usual_vectors(call_), 1, 1);
-    return usual.teams ? usual : general;
+    return usual.teams ? halved(usual) : general;
   }
 
  private:
   bool local() const { return call_.exchange->local; }
+  bool streams() const { return p_.total_rows >= int64_t(kStreamRows) * limits_.multiprocessors; }
+
+  int unqueued_warps() const {
+    if (p_.source != SourceKind::kPlain) return local() ? kUnqueuedWarps : kUnqueuedExpertWarps;
+    const bool widens = p_.float_residual || p_.full_options.wide_norm;
+    return widens && call_.element_bytes() == 2 ? kUnqueuedWideningWarps : kUnqueuedWarps;
+  }
+
+  // The same kernel in two blocks a row, where that is faster and as many rows run at once.
+  Fit halved(const Fit& whole) const {
+    const bool large = whole.cluster == 1 && whole.threads >= kHalvedWarps * kWarpThreads;
+    const bool plain =
+        p_.source == SourceKind::kPlain && !call_.exchange->staging && !call_.exchange->fp8_wire;
+    if (!large || !plain || !p_.options.norm || streams()) return whole;
+    const Fit f = fit({whole.kernel->key.vectors, 2});
+    const bool enough = f.teams >= std::min<int64_t>(whole.teams, p_.total_rows);
+    return enough && f.kernel == whole.kernel ? f : whole;
+  }
 
   // As with wide rows, one vector a thread wins a race against latency, and more win a stream.
   Fit best_narrow() const {
-    const int64_t vectors = int64_t(p_.total_rows) * (p_.columns / call_.values_per_word());
-    const bool few = vectors <= int64_t(limits_.multiprocessors) * kUnqueuedWarps * kWarpThreads;
-    if (few && p_.columns > call_.values_per_word() * kWarpThreads * 2) return {};
+    const int vectors = p_.columns / call_.values_per_word();
+    // While each row can have a multiprocessor, it is better off with a second warp.
+    if (vectors > kWarpThreads && p_.total_rows <= limits_.multiprocessors) return {};
+    const int64_t warps = int64_t(p_.total_rows) * vectors / kWarpThreads;
+    const bool few = warps <= int64_t(limits_.multiprocessors) * kThinNarrowWarps;
     for (int each : {few ? 1 : 2, 2, kMostVectors}) {
       if (Fit f = narrow(each); f.teams) return f;
     }
@@ -152,7 +178,11 @@ class Chooser {
       // A spread is too thin if this many blocks have a scheduler for every warp.
       const int fewer = call_.exchange->low_latency ? spread / 2 : spread - 1;
       const bool thin = warps <= kSchedulers * fewer;
-      if (!thin && int64_t(p_.total_rows) * spread <= limits_.multiprocessors) break;
+      // The largest clusters cannot all be placed apart on a GPU that they nearly fill.
+      const int room = local() && spread == kMaxCluster
+                           ? placeable_blocks(limits_.multiprocessors, spread)
+                           : limits_.multiprocessors;
+      if (!thin && int64_t(p_.total_rows) * spread <= room) break;
     }
     return spread;
   }

@@ -17,10 +17,8 @@ void add_narrow_kernels(KernelTable& table) {
   Narrow<2, kAnyEpilogue, 512>::add<Bf16, F16, float>(table);
   Narrow<1, kFloat32Model, 1280>::add<Bf16>(table);
   Narrow<2, kFloat32Model, 1024>::add<Bf16, F16>(table);
-  Narrow<4, kFloat32Model, 512>::add<Bf16>(table);
   Narrow<1, kSlim, 1536>::add<Bf16>(table);
   Narrow<2, kSlim, 1024>::add<Bf16, F16>(table);
-  Narrow<4, kSlim, 768>::add<Bf16>(table);
   Narrow<4, kFloat32Model, 768>::add<float>(table);
 }
 

@@ -262,6 +262,25 @@ def test_blocks_that_loop_over_rows(ranks, case):
 
 
 @each(
+    (
+        # On 4 multiprocessors a row takes two blocks here, though it would fit in one.
+        on(via, world=world, shape=(rows, columns), multiprocessors=4, **options)
+        for via, world, rows, columns in (
+            ("local", 1, 5, 8192),
+            ("one_shot", 2, 19, 7168),
+            ("one_shot", 4, 4, 4096),
+            ("multicast_one_shot", 4, 19, 8192),
+            ("two_shot", 4, 19, 8192),
+        )
+        for options in ({}, {"residual": "f32"}, {"quant": "row"})
+    ),
+    everywhere=4,
+)
+def test_rows_in_two_halves(ranks, case):
+    cases.check(case, ranks)
+
+
+@each(
     [
         *(on(via, shape=(2049, 1024), quant="fp8") for via in ("local", *EXCHANGES)),
         *(on(via, shape=(131, 24579)) for via in ("local", "two_shot")),
