@@ -120,6 +120,7 @@ class Bench {
            const car::Limits& limits, int calls) {
     const size_t expected = general_digest(variant, limits);
     for (const auto& shape : shapes_) {
+      if (shape && is_half_idle(*shape, variant.call)) continue;
       std::optional<car::Launch> launch;
       try {
         launch.emplace(variant.call, limits, shape);
@@ -133,6 +134,12 @@ class Bench {
       }
       all.push_back({name, text, !shape, expected, record(*launch, calls)});
     }
+  }
+
+  // Such a cluster cannot win, and over many narrow rows it would take most of a sweep's time.
+  static bool is_half_idle(car::Shape shape, const car::Call& call) {
+    return shape.cluster / 2 * shape.vectors * int(car::kWarp) * call.values_per_word() >=
+           call.columns;
   }
 
   // The conformance tests hold every kernel to the formula. Here it is enough that the timed one

@@ -1,6 +1,7 @@
 """Runs driver.cc."""
 
 import json
+import signal
 import subprocess
 import sys
 from collections.abc import Iterable
@@ -30,6 +31,10 @@ def measure(
         lines.append(" ".join([*map(str, case), *possible]) + "\n")
     command = ["timeout", "--signal=KILL", str(timeout), *driver]
     done = subprocess.run(command, input="".join(lines), stdout=subprocess.PIPE, text=True)
+    if done.returncode in (-signal.SIGKILL, 128 + signal.SIGKILL):
+        print(f"the driver was killed; its --timeout was {timeout:g} s", file=sys.stderr)
+    elif done.returncode < 0:
+        print(f"the driver died of {signal.Signals(-done.returncode).name}", file=sys.stderr)
     if not done.stdout:
         sys.exit(f"the driver ended with status {done.returncode} before timing anything")
     first, *timings = map(json.loads, done.stdout.splitlines())
