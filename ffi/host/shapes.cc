@@ -1,6 +1,7 @@
 #include "host/shapes.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "shared/workspace_layout.h"
 
@@ -20,6 +21,12 @@ constexpr int kSchedulers = 4;
 constexpr int kUnqueuedWarps = 2 * kSchedulers;
 // Adding experts' rows takes several times the instructions, so a second warp already queues.
 constexpr int kUnqueuedExpertWarps = kSchedulers;
+// A thread with one vector stores float32 in half sectors, and a full block of those queues.
+constexpr int kUnqueuedWideningWarps = kUnqueuedWarps - 1;
+// A row's only block is slower than two halves from this many warps, which all wait at once.
+constexpr int kHalvedWarps = 14;
+// Narrow rows take a vector a thread up to this many warps a multiprocessor.
+constexpr int kThinNarrowWarps = 32;
 // From this many rows a multiprocessor, a norm is bound by throughput and not by latency.
 constexpr int kStreamRows = 8;
 // A flat array's rows are halved until each multiprocessor has this many,
@@ -41,7 +48,7 @@ int usual_vectors(const Call& call) {
 class Candidates {
  public:
   explicit Candidates(const Call& call) {
-    const unsigned needed = features_needed(call.params, call.dtype);
+    const unsigned needed = features_needed(call.params);
     for (const Kernel& kernel : call.exchange->kernels) {
       const KernelKey& key = kernel.key;
       if (key.dtype != call.dtype || !can_run(key.features, needed)) continue;
@@ -55,7 +62,7 @@ class Candidates {
   const Kernel* best(int vectors, Rows rows) const { return best_[vectors][int(rows)]; }
 
  private:
-  const Kernel* best_[kMostVectors + 1][3] = {};
+  const Kernel* best_[kMostVectors + 1][kKindsOfRows] = {};
 };
 
 bool is_aligned(const Params& p, int values_per_word) {
@@ -75,6 +82,7 @@ class Chooser {
 
   // A one-row kernel is taken where every row can have a team of its own.
   Fit fit(Shape shape) const {
+    if (shape.narrow) return narrow(shape.vectors);
     const Fit straight = fit(shape, Rows::kOne);
     return local() || straight.teams >= p_.total_rows ? straight : fit(shape, Rows::kMany);
   }
@@ -84,34 +92,83 @@ class Chooser {
     if (!is_aligned(p_, call_.values_per_word()) || p_.scale_scope == ScaleScope::kAny) {
       return general;
     }
+    if (Fit f = best_narrow(); f.teams) return f;
     const int64_t rows = p_.total_rows;
     const int warps = ceil_div(p_.columns, call_.values_per_word() * kWarpThreads);
     const int spread = widest_spread(warps);
 
     // Once warps queue for a multiprocessor, fewer and wider ones have less to issue in all.
-    const int unqueued = p_.source == SourceKind::kPlain ? kUnqueuedWarps : kUnqueuedExpertWarps;
+    const int unqueued = unqueued_warps();
     if (call_.exchange->low_latency && warps > unqueued * spread) {
       for (int vectors : {2, kMostVectors}) {
         if (Fit f = most_even(vectors); f.teams) return f;
       }
     }
     // Few rows are a race against latency, which one vector a thread wins.
-    if (!local() || (rows <= limits_.multiprocessors && warps <= kUnqueuedWarps * spread)) {
-      if (Fit f = smallest_cluster(1, spread, rows); f.teams) return f;
+    if (!local() || (rows <= limits_.multiprocessors && warps <= unqueued * spread)) {
+      if (Fit f = smallest_cluster(1, spread, rows); f.teams) return halved(f);
     }
     // Many rows are a stream, in which more vectors a thread mean fewer instructions a byte.
-    if (local() && rows >= kStreamRows * limits_.multiprocessors) {
+    if (local() && streams() && warps > kMostVectors) {
       if (Fit f = smallest_cluster(kMostVectors, 1, 1); f.teams) return f;
     }
     if (spread > 1) {
       if (Fit f = smallest_cluster(usual_vectors(call_), spread, rows); f.teams) return f;
     }
     const Fit usual = smallest_cluster(usual_vectors(call_), 1, 1);
-    return usual.teams ? usual : general;
+    return usual.teams ? halved(usual) : general;
   }
 
  private:
   bool local() const { return call_.exchange->local; }
+  bool streams() const { return p_.total_rows >= int64_t(kStreamRows) * limits_.multiprocessors; }
+
+  int unqueued_warps() const {
+    if (p_.source != SourceKind::kPlain) return local() ? kUnqueuedWarps : kUnqueuedExpertWarps;
+    const bool widens = p_.float_residual || p_.full_options.wide_norm;
+    return widens && call_.element_bytes() == 2 ? kUnqueuedWideningWarps : kUnqueuedWarps;
+  }
+
+  // The same kernel in two blocks a row, where that is faster and as many rows run at once.
+  Fit halved(const Fit& whole) const {
+    const bool large = whole.cluster == 1 && whole.threads >= kHalvedWarps * kWarpThreads;
+    const bool plain =
+        p_.source == SourceKind::kPlain && !call_.exchange->staging && !call_.exchange->fp8_wire;
+    if (!large || !plain || !p_.options.norm || streams()) return whole;
+    const Fit f = fit({whole.kernel->key.vectors, 2});
+    const bool enough = f.teams >= std::min<int64_t>(whole.teams, p_.total_rows);
+    return enough && f.kernel == whole.kernel ? f : whole;
+  }
+
+  // As with wide rows, one vector a thread wins a race against latency, and more win a stream.
+  Fit best_narrow() const {
+    const int vectors = p_.columns / call_.values_per_word();
+    // While each row can have a multiprocessor, it is better off with a second warp.
+    if (vectors > kWarpThreads && p_.total_rows <= limits_.multiprocessors) return {};
+    const int64_t warps = int64_t(p_.total_rows) * vectors / kWarpThreads;
+    const bool few = warps <= int64_t(limits_.multiprocessors) * kThinNarrowWarps;
+    for (int each : {few ? 1 : 2, 2, kMostVectors}) {
+      if (Fit f = narrow(each); f.teams) return f;
+    }
+    return {};
+  }
+
+  Fit narrow(int vectors) const {
+    const Kernel* kernel = candidates_.best(vectors, Rows::kNarrow);
+    if (!kernel || !p_.options.norm) return {};
+    const uint32_t word = call_.values_per_word();
+    // Lanes store float32 in pairs, and values that share a scale must lie side by side in them.
+    uint32_t lanes = std::max(2u, std::bit_ceil(ceil_div(uint32_t(p_.columns), word * vectors)));
+    if (p_.out_scales.data && p_.scale_scope == ScaleScope::kLanes) {
+      lanes = std::max(lanes, p_.full_options.quant_block / word);
+    }
+    if (lanes > kWarp) return {};
+    const int64_t threads = round_up(int64_t(p_.total_rows) * lanes, kWarpThreads);
+    return {.kernel = kernel,
+            .threads = int(std::min<int64_t>(threads, kernel->max_threads)),
+            .lanes = int(lanes),
+            .teams = kLocalPieceRows};
+  }
 
   // Over how many multiprocessors a row of this many warps spreads, if each block is to have one of
   // its own and about a warp for each scheduler.
@@ -121,7 +178,11 @@ class Chooser {
       // A spread is too thin if this many blocks have a scheduler for every warp.
       const int fewer = call_.exchange->low_latency ? spread / 2 : spread - 1;
       const bool thin = warps <= kSchedulers * fewer;
-      if (!thin && int64_t(p_.total_rows) * spread <= limits_.multiprocessors) break;
+      // The largest clusters cannot all be placed apart on a GPU that they nearly fill.
+      const int room = local() && spread == kMaxCluster
+                           ? placeable_blocks(limits_.multiprocessors, spread)
+                           : limits_.multiprocessors;
+      if (!thin && int64_t(p_.total_rows) * spread <= room) break;
     }
     return spread;
   }
