@@ -4,6 +4,7 @@ import zipfile
 from pathlib import Path
 
 from benchmarks import toolchain
+from benchmarks.peer import patches
 
 FLASHINFER = "flashinfer-python==0.7.8"
 FOLDER = toolchain.ROOT / "build" / "peer"
@@ -17,4 +18,5 @@ def build(architecture: str) -> Path:
         with zipfile.ZipFile(next(FOLDER.glob("flashinfer_python-*.whl"))) as wheel:
             wanted = ("flashinfer/data/include/", "flashinfer/data/spdlog/")
             wheel.extractall(FOLDER, [name for name in wheel.namelist() if name.startswith(wanted)])
+    patches.apply(data / "include" / "flashinfer")
     return toolchain.build("peer", architecture, f"-DFLASHINFER_DATA={data}")

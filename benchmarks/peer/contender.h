@@ -21,14 +21,21 @@ struct Tensors {
 };
 
 struct Case {
-  std::string exchange;  // one_shot, two_shot or none
-  std::string pattern;   // norm, fp8 or nvfp4
+  std::string exchange;  // ours: one_shot, two_shot or none
+  std::string pattern;   // norm, fp8 or nvfp4; with no exchange, also in_place or no_residual
   int world, rows, columns;
+  std::string rivals;  // the strategies that FlashInfer may use: any, or two_shot
   std::vector<Tensors> ranks;
+
+  // Then the GPU has room for kernels that start early, or whose grid is meant for all of it.
+  bool is_small() const { return world * rows <= 32; }
+  bool has_fused_peer() const {
+    return (world == 2 || world == 4 || world == 8) && (pattern == "norm" || pattern == "fp8");
+  }
 };
 
 struct Contender {
-  std::string library, setting;
+  std::string library, strategy, setting;
   bool pdl;
   int blocks;
   std::function<void(int rank, cudaStream_t)> launch;
@@ -38,5 +45,7 @@ struct Contender {
 std::vector<Contender> our_contenders(const Case&, int multiprocessors, bool sweep);
 std::string our_failure();
 
-// Every setting that keeps all ranks resident. Two-shot also gets grids of `our_blocks`.
-std::vector<Contender> flashinfer_contenders(const Case&, int our_blocks);
+// FlashInfer's. Its trtllm two-shot also gets grids of `our_blocks`.
+std::vector<Contender> trtllm_contenders(const Case&, int our_blocks);
+std::vector<Contender> mnnvl_contenders(const Case&, int multiprocessors);
+std::vector<Contender> norm_contenders(const Case&);

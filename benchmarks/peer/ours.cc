@@ -11,8 +11,8 @@ constexpr int kMostRanks = 8;
 
 std::unique_ptr<car::Group> group;
 
-car::Call call_of(const Case& c, int rank) {
-  const car::Exchange& exchange = car::exchange_named(c.exchange, false);
+car::Call call_of(const Case& c, const std::string& strategy, int rank) {
+  const car::Exchange& exchange = car::exchange_named(strategy, false);
   car::Call call{
       .exchange = &exchange, .elements = int64_t(c.rows) * c.columns, .columns = c.columns};
   car::Params& p = call.params;
@@ -20,10 +20,10 @@ car::Call call_of(const Case& c, int rank) {
   p.options.norm = true;
   p.options.eps = kEps;
   p.x = {t.x};
-  p.residual = {t.residual};
+  p.residual = {c.pattern == "in_place" ? t.out_residual : t.residual};
   p.weight = {t.weight};
   p.out_residual = {t.out_residual};
-  if (c.pattern == "norm") {
+  if (c.pattern != "fp8" && c.pattern != "nvfp4") {
     p.out_norm = {t.out};
   } else {
     p.options.quant = c.pattern == "fp8" ? car::Quant::kFp8 : car::Quant::kNvFp4;
@@ -53,32 +53,38 @@ std::vector<Contender> our_contenders(const Case& c, int multiprocessors, bool s
   group = std::make_unique<car::Group>(uintptr_t(memory), c.world, kWorkspaceBytes, limits, false);
   for (int rank = 0; rank < c.world; ++rank) group->reset(rank, 0, 1.0);
 
+  std::vector<Contender> found;
+  auto add = [&](const std::string& strategy, std::optional<car::Shape> shape, bool pdl) {
+    limits.dependent_launch = pdl;
+    const bool chosen = strategy == c.exchange && !shape;
+    std::vector<car::Launch> launches;
+    try {
+      for (int rank = 0; rank < c.world; ++rank)
+        launches.emplace_back(call_of(c, strategy, rank), limits, shape);
+    } catch (const std::invalid_argument&) {
+      if (chosen) throw;
+      return;  // no kernel has this shape
+    }
+    const car::runtime::Grid& grid = launches[0].grid();
+    std::string setting = std::to_string(grid.cluster) + "x" + std::to_string(grid.threads);
+    if (shape) setting += "x" + std::to_string(shape->vectors);
+    found.push_back({chosen ? "ours" : "swept", strategy, setting, pdl, grid.blocks,
+                     [launches](int rank, cudaStream_t stream) { launches[rank].run(stream); }});
+  };
   std::vector<std::optional<car::Shape>> shapes = {std::nullopt};
-  const bool two_shot = c.exchange == "two_shot";
   for (int vectors : {1, 2, 4}) {
     for (int cluster : {1, 2, 4, 8}) {
       if (sweep) shapes.push_back(car::Shape{vectors, cluster});
     }
   }
-  std::vector<Contender> found;
   for (const auto& shape : shapes) {
-    // Two-shot fills the GPU, so a kernel that started early would keep another rank's out.
-    for (bool pdl : {false, true}) {
-      if (pdl && two_shot) continue;
-      limits.dependent_launch = pdl;
-      std::vector<car::Launch> launches;
-      try {
-        for (int rank = 0; rank < c.world; ++rank)
-          launches.emplace_back(call_of(c, rank), limits, shape);
-      } catch (const std::invalid_argument&) {
-        continue;  // no kernel has this shape
-      }
-      const car::runtime::Grid& grid = launches[0].grid();
-      std::string setting = std::to_string(grid.cluster) + "x" + std::to_string(grid.threads);
-      if (shape) setting += "x" + std::to_string(shape->vectors);
-      found.push_back({shape ? "swept" : "ours", setting, pdl, grid.blocks,
-                       [launches](int rank, cudaStream_t stream) { launches[rank].run(stream); }});
-    }
+    add(c.exchange, shape, false);
+    // A larger call fills the GPU, so a kernel that started early would keep another rank's out.
+    if (c.world == 1 || (c.exchange == "one_shot" && c.is_small())) add(c.exchange, shape, true);
+  }
+  // This shows whether a loss is the kernel's or the planner's.
+  if (c.world > 1 && c.rivals == "any" && !c.is_small()) {
+    add(c.exchange == "one_shot" ? "two_shot" : "one_shot", std::nullopt, false);
   }
   return found;
 }
