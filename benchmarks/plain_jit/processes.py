@@ -48,6 +48,7 @@ def _variables(world: int, nccl: Path | None) -> dict[str, str]:
             "NCCL_HOSTID": "one",  # so that NCCL takes its peer-to-peer path
             "NCCL_NVLS_ENABLE": "0",
             "NCCL_MAX_CTAS": "16",  # every rank's blocks must be resident at once
+            "JAX_CUSTOM_AR_TIMEOUT": "10",  # so that a stall names its rank; see docs/limits.md
             "XLA_PYTHON_CLIENT_MEM_FRACTION": f"{0.5 / world:.3f}",
         }
     return variables

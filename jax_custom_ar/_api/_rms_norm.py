@@ -13,7 +13,7 @@ from jax_custom_ar._rules._dispatch import dispatch
 def rms_norm(x: Input, **options: Unpack[Options]) -> NormOutput:
     """`all_reduce_rms_norm` without the sum over ranks, for use under plain `jit`.
 
-    Sharded rows stay on their devices. Over automatic mesh axes it runs as plain JAX.
+    Sharded rows stay on their devices, on automatic and on explicit mesh axes.
     """
     call, operands = Call.read(x, None, options)
     return norm_output(dispatch(call, operands), operands["x"])
