@@ -64,7 +64,7 @@ class Team {
   // in between, to which every warp contributes once it has read this one.
   struct Memory {
     ptx::Mailbox mailboxes[2];
-    uint32_t segments[2][(kHas<C, kCentred> ? 2 : 1) * kMaxSegments];
+    uint32_t segments[2][(kHas<C, kCentred | kTwoSums> ? 2 : 1) * kMaxSegments];
   };
 
  public:

@@ -7,7 +7,7 @@
 namespace car {
 namespace {
 
-constexpr unsigned kAnyParameters = kFloatParameters | kEpsOperand;
+constexpr unsigned kAnyParameters = kFloatParameters | kEpsOperand | kTwoSums;
 constexpr unsigned kAnyOperands = kAnyParameters | kFloatResidual;
 
 // A row has one block, so `kThreads` bounds its width: see _rules/_backward.py.

@@ -22,6 +22,7 @@ enum Features : unsigned {
   kFloatResidual = 1 << 10,
   kCentred = 1 << 11,  // LayerNorm
   kRare = 1 << 12,     // all else
+  kTwoSums = 1 << 13,  // a row's two reductions share their waits, as LayerNorm's also do
   kFull = ~0u,
 };
 

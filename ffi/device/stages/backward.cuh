@@ -35,11 +35,10 @@ class NormBackward {
       products.include(part_, k, bits(dot(weighted(dy[k], k), z)));
     }
     if constexpr (!kEarlyResidual) residual_.load(p_.residual, p_.float_residual, part_);
-    const float mean = team_.reduce(squares, meanwhile);
+    const auto sums = team_.template reduce_each<Sum, 2>({{squares, products}}, meanwhile);
     const float r =
-        ptx::inverse_root(ptx::multiply_add(mean, p_.inverse_columns, bits_as<float>(eps)));
-    const float along =
-        ptx::multiply(ptx::multiply(team_.reduce(products, [] {}), p_.inverse_columns), r);
+        ptx::inverse_root(ptx::multiply_add(sums[0], p_.inverse_columns, bits_as<float>(eps)));
+    const float along = ptx::multiply(ptx::multiply(sums[1], p_.inverse_columns), r);
 
     CAR_UNROLL
     for (int k = 0; k < C::K; ++k) {
@@ -87,7 +86,8 @@ class NormBackward {
     if constexpr (Residual<C>::kMayBeWider) {
       if (p_.float_residual) return part_.store_floats(p_.out_residual, k, dz);
     }
-    part_.store(p_.out_residual, k, pack<T>(dz));
+    // The next product reads it at once, so it stays in the cache.
+    ptx::store_if<kWordBytes>(part_.valid(k), part_.at(p_.out_residual, k), pack<T>(dz));
   }
 
   const Params& p_;
