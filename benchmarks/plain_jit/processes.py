@@ -43,7 +43,7 @@ def _variables(world: int, nccl: Path | None) -> dict[str, str]:
     if share_gpus(world):
         variables |= SHARING | {
             "NCCL_HOSTID": "one",  # so that NCCL takes its peer-to-peer path
-            "JAX_CUSTOM_AR_TIMEOUT": "10",  # so that a stall names its rank; see docs/limits.md
+            "JAX_CUSTOM_AR_TIMEOUT": "10",  # so that a stall names its rank
             "XLA_PYTHON_CLIENT_MEM_FRACTION": f"{0.5 / world:.3f}",
         }
     return variables

@@ -236,6 +236,9 @@ class Setup:
         uuids = [gpu.uuid for gpu in self.gpus]
         launches = max(map(uuids.count, uuids))
         sharing = self._groups.world if self._groups.stacked else launches
+        # Separate launches that wait for a late rank also leave it half of the GPU. Its matmuls may
+        # need a cluster's worth of neighbouring multiprocessors, and theirs are scattered.
+        sharing = max(sharing, 2 * (launches - 1))
         available = max(1, min(gpu["multiprocessors"] for gpu in self._facts) // sharing)
         hopper = all(gpu["hopper"] for gpu in self._facts)
         return Geometry(

@@ -228,3 +228,14 @@ def test_the_end_of_a_process_stops_its_kernels_and_reports(way, ending, status,
     (result,) = scenarios.start_processes(way, "stuck_exit", ending)
     assert result.returncode == status, result.stdout
     assert re.search(f"jax_custom_ar.CollectiveError: {message}", result.stdout), result.stdout
+
+
+@routes.SEPARATE_RANKS
+@pytest.mark.parametrize("world", [2, 3, 4])
+def test_ranks_that_wait_on_a_shared_gpu_leave_half_of_it_to_a_late_one(ranks, world):
+    """With less, a matmul whose clusters need eight neighbouring multiprocessors may not start."""
+    group = ranks(world)
+    workspace = group.connection._workspaces[0]
+    whole = next(iter(workspace.local.values())).multiprocessors
+    share = workspace._geometry.multiprocessors
+    assert share == (whole // (2 * (world - 1)) if routes.on_one_gpu(group) else whole)
