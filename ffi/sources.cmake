@@ -6,7 +6,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 set(FFI_DIR "${CMAKE_CURRENT_LIST_DIR}")
 file(GLOB KERNEL_SOURCES CONFIGURE_DEPENDS "${FFI_DIR}/instances/*.cu")
-set(LAUNCH_SOURCES exchanges.cc group.cc launch.cc shapes.cc)
+set(LAUNCH_SOURCES exchanges.cc group.cc launch.cc product.cc shapes.cc)
 list(TRANSFORM LAUNCH_SOURCES PREPEND "${FFI_DIR}/host/")
 file(GLOB MODULE_SOURCES CONFIGURE_DEPENDS "${FFI_DIR}/binding/*.cc")
 list(APPEND MODULE_SOURCES "${FFI_DIR}/host/call_site.cc" "${FFI_DIR}/host/registry.cc")

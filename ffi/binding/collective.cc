@@ -17,6 +17,7 @@ Collective::Collective(AttributeReader& read, Roles& roles) {
   halves_ = Halves(read.choice({.name = "halves", .names = kHalfNames, .since = 2}));
   run_rows_ = read.integer({.name = "run_rows", .otherwise = 0, .most = INT32_MAX, .since = 2});
   partition_ = roles.operand("partition");
+  ticket_ = starts() ? roles.result("ticket", /*since=*/2) : roles.operand("ticket", /*since=*/2);
 }
 
 void Collective::check() const {
@@ -32,6 +33,7 @@ void Collective::check() const {
   require(halves_ != Halves::kBoth || !run_rows_, "run_rows goes with halves");
   require(bool(partition_) == (world > 1 && plan_.ranks == 1),
           "partition goes with a mesh's ranks");
+  require(bool(ticket_) == exchange.paired, "ticket goes with the exchanges start and finish");
 }
 
 void Collective::bind(const Buffers& buffers, Call& call) const {
@@ -44,6 +46,9 @@ void Collective::bind(const Buffers& buffers, Call& call) const {
     require(call.columns && call.elements / call.columns % turn == 0,
             "the ranks must have equal shares of the rows, in whole runs");
   }
+  require(!ticket_ || (call.columns && call.params.source == SourceKind::kPlain),
+          "a start or a finish takes plain rows");
+  call.params.ticket = buffers.tensor(ticket_, Element::kUint32, 1);
   Peers& peers = call.params.peers;
   peers.world = plan_.world;
   set_islands(peers, second_island_);

@@ -14,6 +14,7 @@ class Collective {
   void bind(const Buffers& buffers, Call& call) const;
 
   const Plan& plan() const { return plan_; }
+  bool starts() const { return plan_.exchange->name == "start"; }
   Halves halves() const { return halves_; }
 
  private:
@@ -21,7 +22,7 @@ class Collective {
   uint32_t second_island_;  // a bit for each of its ranks
   Halves halves_;
   uint32_t run_rows_;  // 0 is a rank's whole share
-  Role partition_;
+  Role partition_, ticket_;
 };
 
 }  // namespace car::binding

@@ -9,7 +9,9 @@ CustomCall::CustomCall(AttributeReader& read, Roles&& roles)
       buffers_(roles.buffers()) {
   const std::string sizes = read.text({.name = "leaves", .otherwise = "", .since = 2});
   if (sizes.empty()) {
-    epilogue_.emplace(read, roles, source_.emplace(read, roles).columns());
+    source_.emplace(read, roles);
+    if (!collective_.starts()) epilogue_.emplace(read, roles, source_->columns());
+    products_.emplace(read, roles);
   } else {
     leaves_.emplace(read, roles, sizes);
   }
@@ -19,7 +21,9 @@ CustomCall::CustomCall(AttributeReader& read, Roles&& roles)
   if (source_) source_->check(shares());
   collective_.check();
   const Exchange& exchange = *plan().exchange;
-  leaves_ ? leaves_->check(exchange) : epilogue_->check(exchange, collective_.halves());
+  if (leaves_) leaves_->check(exchange);
+  if (epilogue_) epilogue_->check(exchange, collective_.halves());
+  if (products_) products_->check(source_->x(), exchange);
   identity_ = read.identity();
 }
 
@@ -30,7 +34,9 @@ Call CustomCall::bind(std::span<const Buffer> given, size_t operands) const {
   Call call{.identity = identity_};
   if (source_) source_->bind(buffers, call, shares());
   collective_.bind(buffers, call);
-  leaves_ ? leaves_->bind(buffers, call) : epilogue_->bind(buffers, call);
+  if (leaves_) leaves_->bind(buffers, call);
+  if (epilogue_) epilogue_->bind(buffers, call);
+  if (products_) products_->bind(buffers, call);
   return call;
 }
 

@@ -7,6 +7,7 @@
 #include "binding/collective.h"
 #include "binding/epilogue.h"
 #include "binding/leaves.h"
+#include "binding/products.h"
 #include "binding/source.h"
 
 namespace car::binding {
@@ -30,9 +31,10 @@ class CustomCall {
   int shares() const { return collective_.halves() == Halves::kGather ? plan().world : 1; }
 
   Collective collective_;
-  std::optional<Leaves> leaves_;  // or else the next two
+  std::optional<Leaves> leaves_;  // or else the next three
   std::optional<Source> source_;
-  std::optional<Epilogue> epilogue_;
+  std::optional<Epilogue> epilogue_;  // which a start lacks
+  std::optional<Products> products_;
   std::string description_;
   size_t operands_, buffers_;
   uint64_t identity_;

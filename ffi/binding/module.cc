@@ -64,6 +64,7 @@ NB_MODULE(_ffi, m) {
   });
   // Returns whether the loaded kernels have clusters and dependent launch.
   m.def("load_kernels", [](int ordinal) { return registry::device(ordinal).hopper; }, may_block);
+  m.def("has_products", [](int ordinal) { return registry::device(ordinal).products; }, may_block);
   m.def("synchronize", runtime::synchronize, may_block);
   m.def("refuse", registry::refuse);
   m.def("allow_dependent_launch", [](bool on) { registry::dependent_launch_allowed() = on; });
@@ -77,6 +78,7 @@ NB_MODULE(_ffi, m) {
       .def("start_proof", &Group::start_proof, may_block)
       .def("finish_proof", &Group::finish_proof, may_block)
       .def("epoch", &Group::epoch, may_block)
+      .def("pairs", &Group::pairs, may_block)
       .def("failure", &Group::failure, may_block)
       .def("open", car::open)
       .def("prefer", [](const Group& group) { registry::prefer(&group); })

@@ -21,8 +21,9 @@ Roles::Roles(AttributeReader& read) : read_(read) {
     listed_.push_back({name, false, std::ranges::count(stacked, name) > 0});
   }
   operands_ = listed_.size();
+  const auto single = words_of(read.text({.name = "single", .otherwise = "", .since = 2}));
   for (const std::string& name : words_of(read.text({.name = "results"}))) {
-    listed_.push_back({name, true, true});
+    listed_.push_back({name, true, std::ranges::count(single, name) == 0});
   }
 }
 

@@ -1,5 +1,6 @@
 // Which buffer is which. The attributes `operands` and `results` list their roles in order, and
-// `stacked` lists the operands that hold a copy for each rank of a launch, as every result does.
+// `stacked` lists the operands that hold a copy for each rank of a launch. So does every result,
+// unless `single` lists it: all ranks then write the same bytes to one copy.
 #pragma once
 
 #include <vector>

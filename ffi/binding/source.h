@@ -15,6 +15,7 @@ class Source {
   void bind(const Buffers& buffers, Call& call, int shares) const;
 
   int64_t columns() const { return columns_; }
+  const Role& x() const { return x_; }
 
  private:
   void bind_experts(const Buffers& buffers, Call& call) const;

@@ -29,9 +29,16 @@ struct Config {
   // flight. An exchange takes four vectors a thread only for a long one.
   static constexpr bool kStreams = kRows == Rows::kMany || (K == 4 && kFixedWorld != 0);
   static constexpr int kWorld = kFixedWorld;  // 0 is any
+  static constexpr bool kPaired = false;
 
   using Words = Array<Word, K>;
   using Floats = Array<Values<T>, K>;
+};
+
+// The same, for a link that may be either channel's.
+template <class C>
+struct Paired : C {
+  static constexpr bool kPaired = true;
 };
 
 // Whether the kernel has any of these features.

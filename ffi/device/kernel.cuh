@@ -16,6 +16,8 @@ void fused_kernel(const CAR_CONSTANT Params p) {
   constexpr bool kLoadsFirst = Exchange<C>::kLoadsFirst, kOpensLate = kLoadsFirst && C::kOneRow;
   if (!kOpensLate) team.open();
   Exchange<C> exchange(p, team);
+  // The next product can then take each multiprocessor that the first one leaves.
+  if (p.between_products) ptx::let_next_kernel_start();
   ptx::wait_for_earlier_kernels();
   // XLA's own kernels take this offer too, and their waiting blocks can fill a GPU that ranks
   // share.

@@ -322,6 +322,16 @@ CAR_DEVICE void post(int to, uint32_t* slot, Mailbox* box, uint32_t v) {
       "r"(shared_address(box)), "r"(to), "r"(v) : "memory");
 }
 
+CAR_DEVICE void post(int to, void* slot, Mailbox* box, Word w) {
+  CAR_SINCE_HOPPER(
+      "{ .reg .u32 slot, box;"
+      "  mapa.shared::cluster.u32 slot, %0, %2;"
+      "  mapa.shared::cluster.u32 box, %1, %2;"
+      "  st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.u32"
+      "      [slot], {%3, %4, %5, %6}, [box]; }" ::"r"(shared_address(slot)),
+      "r"(shared_address(box)), "r"(to), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]) : "memory");
+}
+
 CAR_DEVICE bool mail_arrived(Mailbox* box, uint32_t parity) {
   uint32_t done = 1;
   CAR_SINCE_HOPPER(
@@ -330,6 +340,69 @@ CAR_DEVICE bool mail_arrived(Mailbox* box, uint32_t parity) {
       "  selp.u32 %0, 1, 0, done; }" : "=r"(done) : "r"(shared_address(box)),
       "r"(parity) : "memory");
   return done;
+}
+
+// Copies of words into shared memory. A thread ends them in groups, which arrive in order.
+
+// `p`, in a register of each thread's own. Where ptxas 13.0 can move a part of a copy's address to
+// a uniform register, it gives a copy with a cache hint registers that nothing has set.
+CAR_DEVICE char* for_copies(char* p) {
+  return static_cast<char*>(__cvta_shared_to_generic(from_lane(shared_address(p), thread())));
+}
+
+template <Evict kEvict>
+CAR_DEVICE void start_copy_if(bool wanted, char* to, const char* from) {
+  if constexpr (kEvict == Evict::kFirst) {
+    asm volatile(
+        "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;" CAR_IF(
+            "%2", "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, policy") "}" ::
+            "r"(shared_address(to)),
+        "l"(from), "r"(int(wanted))
+        : "memory");
+  } else {
+    asm volatile(CAR_IF("%2", "cp.async.cg.shared.global [%0], [%1], 16")::"r"(shared_address(to)),
+                 "l"(from), "r"(int(wanted))
+                 : "memory");
+  }
+}
+
+CAR_DEVICE void end_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Until at most so many of this thread's groups are still under way.
+template <int kGroups>
+CAR_DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kGroups) : "memory");
+}
+
+// Tensor cores. A tile is 8 x 8 values of 16 bits, of which lane l has two, from 2 (l % 4) on in
+// the row l / 4.
+
+#define CAR_LOAD_TILES(order)                                                              \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" order ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(tiles[0]), "=r"(tiles[1]), "=r"(tiles[2]), "=r"(tiles[3])            \
+               : "r"(shared_address(row))                                                  \
+               : "memory")
+
+// Four tiles from shared memory. Lane l names the row l % 8 of the tile l / 8.
+template <bool kTransposed>
+CAR_DEVICE Word load_tiles(const char* row) {
+  Word tiles;
+  if constexpr (kTransposed) CAR_LOAD_TILES(".trans");
+  if constexpr (!kTransposed) CAR_LOAD_TILES("");
+  return tiles;
+}
+
+#define CAR_MULTIPLY_TILES(type)                                                      \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])               \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+
+// sum += [a0 a2; a1 a3] [b0 b1]^T. `sum` is two tiles of float32, one above the other.
+template <class T>
+CAR_DEVICE void multiply_tiles(Array<float, 4>& sum, Word a, uint32_t b0, uint32_t b1) {
+  if constexpr (std::is_same_v<T, __half>) CAR_MULTIPLY_TILES("f16");
+  if constexpr (!std::is_same_v<T, __half>) CAR_MULTIPLY_TILES("bf16");
 }
 
 }  // namespace car::ptx

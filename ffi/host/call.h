@@ -6,6 +6,20 @@
 
 namespace car {
 
+// `input` [rows, depth] times each of some weights [depth, columns]. It may have none.
+struct Product {
+  struct Weight {
+    Tensor values, out;
+    int columns;
+  };
+
+  Tensor input{};
+  int rows = 0, depth = 0;
+  int copies = 1;  // one for each rank of the launch, if their weights differ
+  std::vector<Weight> weights;
+  bool transposed = false;  // each weight is [columns, depth]
+};
+
 // The caller fills in the tensors and options of `params`, and for an exchange the addresses, rank,
 // world and islands of its `peers`.
 struct Call {
@@ -21,6 +35,7 @@ struct Call {
   // With several arrays, `elements` and `columns` are unused. So are tensors in `params`.
   std::vector<Leaf> leaves;
   uint32_t leaf_rows = 0;  // of each, for a norm
+  Product first, next;
 
   int element_bytes() const { return dtype == Dtype::kFloat32 ? 4 : 2; }
   int values_per_word() const { return kWordBytes / element_bytes(); }
@@ -31,6 +46,8 @@ struct Limits {
   bool clusters;
   bool dependent_launch;
   int blocks_each = 8;  // the most on one multiprocessor
+  // A product waits for no other rank, so it takes the whole GPU. 0 if that has no such kernels.
+  int product_multiprocessors = 0;
 };
 
 }  // namespace car

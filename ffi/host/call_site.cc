@@ -83,10 +83,14 @@ void CallSite::meet(int ordinal, int64_t run_id) {
 
 void CallSite::execute(int ordinal, int64_t run_id, Call call, void* stream) {
   const bool dependent_launch = registry::dependent_launch_allowed();
+  const runtime::Device& device = registry::device(ordinal);
+  auto here = [&](Limits limits) {
+    limits.dependent_launch &= dependent_launch;
+    limits.product_multiprocessors = device.products ? device.multiprocessors : 0;
+    return limits;
+  };
   if (plan_.exchange->local) {
-    const runtime::Device& device = registry::device(ordinal);
-    return Launch(call, {device.multiprocessors, device.hopper, device.hopper && dependent_launch})
-        .run(stream);
+    return Launch(call, here({device.multiprocessors, device.hopper, device.hopper})).run(stream);
   }
 
   Attachment attached = attachment(ordinal, run_id);
@@ -95,9 +99,7 @@ void CallSite::execute(int ordinal, int64_t run_id, Call call, void* stream) {
   if (!group->is_open()) throw std::runtime_error("the connection was closed during a run");
   group->address(call.params.peers, rank, *plan_.exchange);
   call.params.peers.expected_partition = partition;
-  Limits limits = group->limits();
-  limits.dependent_launch &= dependent_launch;
-  const Launch launch(call, limits);
+  const Launch launch(call, here(group->limits()));
   ++group->handled_calls;
   if (!attached.recorded && runtime::is_capturing(stream)) {
     ++group->recorded_calls;
@@ -111,6 +113,7 @@ void CallSite::execute(int ordinal, int64_t run_id, Call call, void* stream) {
   // until all have.
   auto refused = [&] { return refusal.covers(run_id); };
   group->name_call(launch.fingerprint(), description_);
+  if (plan_.exchange->paired) group->name_call(launch.pair_fingerprint(), description_);
   group->meet(rank, refused);
   refusal.throw_if_covers(run_id);
   launch.run(stream);

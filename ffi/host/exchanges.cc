@@ -10,7 +10,7 @@ namespace car {
 using AddKernels = void(KernelTable&);
 AddKernels add_local_kernels, add_one_shot_kernels, add_pull_kernels, add_two_shot_kernels,
     add_switch_two_shot_kernels, add_fp8_wire_kernels, add_sharded_kernels, add_sharded_fp8_kernels,
-    add_sharded_norm_kernels;
+    add_sharded_norm_kernels, add_start_kernels, add_finish_kernels;
 
 namespace {
 
@@ -46,6 +46,10 @@ const std::vector<Exchange>& exchanges() {
        .room = {.rows = 1, .records = 1}, .kernels = from(add_sharded_fp8_kernels)},
       {.name = "squares", .squares = true,
        .room = {.rows_per_rank = 1}, .kernels = from(add_sharded_norm_kernels)},
+      {.name = "start", .paired = true,
+       .room = {.rows_per_rank = 1}, .kernels = from(add_start_kernels)},
+      {.name = "finish", .paired = true,
+       .room = {.rows_per_rank = 1}, .kernels = from(add_finish_kernels)},
       // clang-format on
   };
   return table;

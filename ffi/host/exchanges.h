@@ -28,6 +28,7 @@ struct Exchange {
   bool fp8_wire = false;        // rows travel as FP8 packets
   bool low_latency = false;     // it has kernels for a few rows, which get thinner blocks
   bool squares = false;         // a slot is a row of a leaf, and only its sum of squares travels
+  bool paired = false;          // it is a start or a finish, on the channel of those
   SlotRoom room = {};
   KernelTable kernels;
 };

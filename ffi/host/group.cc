@@ -15,6 +15,7 @@ namespace {
 constexpr char kRecover[] = ". The results since then are NaN; call connect again on every rank";
 // If one device's run fails, XLA aborts the process unless the others return within 10 s.
 constexpr double kMeetingSeconds = 4;
+constexpr uint64_t kEpochMask = ~uint64_t{0} >> kEpochShift;
 
 uint64_t load(uint64_t& word) { return std::atomic_ref(word).load(std::memory_order_acquire); }
 
@@ -34,13 +35,15 @@ Group::Group(uintptr_t base, uint32_t world, uint32_t workspace_bytes, Limits li
       stacked_(stacked),
       host_(static_cast<HostPage*>(runtime::allocate_mapped(sizeof(HostPage)))) {}
 
-Control* Group::control(int rank) const {
-  return reinterpret_cast<Control*>(base_ + uint64_t(rank) * workspace_bytes_);
+Control* Group::control(int rank, bool of_pair) const {
+  const uint32_t offset = of_pair ? pair_control_at(workspace_bytes_) : 0;
+  return reinterpret_cast<Control*>(base_ + uint64_t(rank) * workspace_bytes_ + offset);
 }
 
 void Group::reset(int rank, uint64_t epoch, double timeout) {
   auto fresh = std::make_unique<Control>();
-  fresh->counter = epoch << kEpochShift;
+  first_epoch_ = epoch;
+  fresh->counter = fresh->starts = epoch << kEpochShift;
   fresh->expected_epoch = epoch;
   fresh->host = host_;
   for (auto& headers : fresh->headers) std::ranges::fill(headers, (epoch - 1) << 32);
@@ -48,6 +51,7 @@ void Group::reset(int rank, uint64_t epoch, double timeout) {
   for (int i = 0; i < kProofValues; ++i) fresh->proof_in[i] = proof_value(rank + 1, i);
   runtime::fill(control(rank), 0xFF, workspace_bytes_);
   runtime::copy(control(rank), fresh.get(), sizeof(Control));
+  runtime::copy(control(rank, true), fresh.get(), offsetof(Control, flags));
   set_timeout(rank, timeout);
   *host_ = {};
   reported_ = out_of_order_ = false;
@@ -55,7 +59,9 @@ void Group::reset(int rank, uint64_t epoch, double timeout) {
 
 void Group::set_timeout(int rank, double seconds) {
   const uint64_t nanoseconds = seconds * 1e9;
-  runtime::copy(&control(rank)->timeout_ns, &nanoseconds, sizeof(nanoseconds));
+  for (bool of_pair : {false, true}) {
+    runtime::copy(&control(rank, of_pair)->timeout_ns, &nanoseconds, sizeof(nanoseconds));
+  }
   timeout_ = seconds;
 }
 
@@ -102,10 +108,18 @@ std::string Group::finish_proof(int rank) {
   return "";
 }
 
-uint64_t Group::epoch(int rank) const {
+uint64_t Group::epoch_of(const Control* channel) const {
   uint64_t counter;
-  runtime::copy(&counter, &control(rank)->counter, sizeof(counter));
+  runtime::copy(&counter, &channel->counter, sizeof(counter));
   return counter >> kEpochShift;
+}
+
+uint64_t Group::epoch(int rank) const {
+  return (epoch_of(control(rank)) + pairs(rank)) & kEpochMask;
+}
+
+uint64_t Group::pairs(int rank) const {
+  return (epoch_of(control(rank, true)) - first_epoch_) & kEpochMask;
 }
 
 std::string Group::failure(int rank) const {
@@ -115,7 +129,7 @@ std::string Group::failure(int rank) const {
   runtime::copy(&failure.bits, &control(rank)->failure, sizeof(failure.bits));
   if (failure.bits) return describe(failure, 0);
   // The next call would notice that two ran at once, but there may be no next call.
-  const uint64_t calls = epoch(rank);
+  const uint64_t calls = epoch_of(control(rank));
   uint32_t expected;
   runtime::copy(&expected, &control(rank)->expected_epoch, sizeof(expected));
   if (int32_t(uint32_t(calls) - expected) <= 0) return "";

@@ -32,7 +32,8 @@ class Group {
   void set_multicast(uintptr_t view, bool enabled);
   void start_proof(int rank, const std::string& exchange);
   std::string finish_proof(int rank);
-  uint64_t epoch(int rank) const;
+  uint64_t epoch(int rank) const;  // which counts the calls of both channels
+  uint64_t pairs(int rank) const;  // whose message was under way before their finish
   std::string failure(int rank) const;
 
   // Launches hold `use()` so that the memory cannot be unmapped under them.
@@ -69,7 +70,8 @@ class Group {
  private:
   static constexpr int kRunsKept = 4096;
 
-  Control* control(int rank) const;
+  Control* control(int rank, bool of_pair = false) const;
+  uint64_t epoch_of(const Control* channel) const;
   bool all_local(const std::function<bool(uint32_t rank)>& holds) const;
   void wait_until(std::unique_lock<std::mutex>& lock, double seconds,
                   const std::function<bool()>& done);
@@ -86,6 +88,7 @@ class Group {
   char* multicast_view_ = nullptr;
   bool multicast_ = false;
   double timeout_ = 0;
+  std::atomic<uint64_t> first_epoch_ = 0;
   uint32_t local_ranks_ = 0;  // a bit for each
   std::atomic<bool> open_ = false, reported_ = false, out_of_order_ = false;
   std::atomic<uint64_t> generation_ = 0;

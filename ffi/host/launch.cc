@@ -17,6 +17,11 @@ constexpr int kCacheLineBytes = 128;
 // Hopper, they win while a team has up to this many rows.
 constexpr int kMostTurnsByWarp = 3;
 
+uint64_t mixed(uint64_t hash, auto... values) {
+  ((hash = (std::rotl(hash, 29) ^ uint64_t(values)) * 0x9E3779B97F4A7C15), ...);
+  return hash;
+}
+
 void set_rows(Params& p, const Call& call, const Limits& limits) {
   const int64_t columns = call.columns ? call.columns : flat_columns(call, limits);
   const int64_t rows = ceil_div(call.elements, columns);
@@ -53,13 +58,16 @@ void set_islands(Peers& peers, uint32_t second_island) {
 }
 
 Launch::Launch(const Call& call, const Limits& limits, std::optional<Shape> shape)
-    : params_(call.params) {
+    : params_(call.params),
+      first_(call.first, call.dtype, limits, false),
+      next_(call.next, call.dtype, limits, true) {
   Params& p = params_;
   call.leaves.empty() ? set_rows(p, call, limits) : set_leaves(call, limits);
   const Fit chosen = fit_call(call, p, limits, shape);
   if (!chosen.teams) throw std::invalid_argument("no kernel fits this call");
   kernel_ = chosen.kernel;
   p.dependent_launch = limits.dependent_launch;
+  p.between_products = limits.dependent_launch && first_ && next_;
   p.cluster_shift = std::countr_zero(unsigned(chosen.cluster));
   if (chosen.lanes) {
     p.lane_shift = std::countr_zero(unsigned(chosen.lanes));
@@ -87,9 +95,11 @@ Launch::Launch(const Call& call, const Limits& limits, std::optional<Shape> shap
       .cluster = chosen.cluster,
       .shared_bytes = stashes ? round_up(p.columns, 8) * int(sizeof(float)) : 0,
       .dependent_launch = limits.dependent_launch,
+      .beside_product = bool(first_),
   };
   if (call.pass == Pass::kBackward) plan_totals(call);
   if (!call.exchange->local) take_fingerprint(call);
+  if (call.exchange->paired) set_pair(call);
 }
 
 void Launch::set_leaves(const Call& call, const Limits& limits) {
@@ -154,14 +164,26 @@ void Launch::cut_into_pieces(const Call& call, int row_vectors) {
 void Launch::take_fingerprint(const Call& call) {
   const Params& p = params_;
   uint64_t hash = call.identity;
-  auto mix = [&](auto... values) {
-    ((hash = (std::rotl(hash, 29) ^ uint64_t(values)) * 0x9E3779B97F4A7C15), ...);
-  };
+  auto mix = [&](auto... values) { hash = mixed(hash, values...); };
   for (char letter : call.exchange->name) mix(letter);
   mix(call.exchange->sharded, call.dtype, call.elements, p.columns, p.peers.world);
   mix(kernel_->key.vectors, grid_.blocks, grid_.threads, grid_.cluster, piece_slots_);
   if (p.peers.owners_by_warp) mix(true);
   params_.peers.fingerprint = hash >> 32;
+}
+
+// A start knows nothing of its finish's epilogue, so ranks compare only the message.
+void Launch::set_pair(const Call& call) {
+  Peers& pair = params_.pair = params_.peers;
+  params_.peers.lamport_at = kControlBytes;
+  pair.control_at = pair_control_at(pair.workspace_bytes);
+  pair.workspaces += pair.control_at;
+  pair.lamport_at = kPairControlBytes;
+  pair.lamport_bytes = pair_bytes(pair.workspace_bytes);
+  pair.fingerprint = mixed(1, call.dtype, call.elements, call.columns, pair.world) >> 32;
+  if (slots_ * pair.world * pair.row_bytes > pair.lamport_bytes) {
+    throw std::invalid_argument("the message of a start does not fit; raise workspace_bytes");
+  }
 }
 
 void Launch::launch_pieces(Params& p, void* stream) const {
@@ -171,8 +193,8 @@ void Launch::launch_pieces(Params& p, void* stream) const {
     p.rows = std::min<int64_t>(piece_slots_, slots_ - first);
     grid.blocks =
         std::min<int64_t>(grid_.blocks, ceil_div(int64_t(p.rows), teams_per_block_) * grid.cluster);
-    p.peers.epoch_share = (1 << kEpochShift) / grid.blocks;
-    p.peers.epoch_remainder = (1 << kEpochShift) % grid.blocks;
+    p.peers.epoch_share = p.pair.epoch_share = (1 << kEpochShift) / grid.blocks;
+    p.peers.epoch_remainder = p.pair.epoch_remainder = (1 << kEpochShift) % grid.blocks;
     runtime::launch(*kernel_, grid, p, stream);
   }
 }
@@ -183,7 +205,9 @@ void Launch::run(void* stream) const {
     return launch_pieces(static_cast<Params&>(p) = params_, stream);
   }
   Params p = params_;
+  first_.run(stream);
   launch_pieces(p, stream);
+  next_.run(stream);
   if (!totals_) return;
   p.peers = {};
   runtime::Grid grid = grid_;

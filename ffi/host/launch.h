@@ -7,6 +7,7 @@
 #include <memory>
 #include <optional>
 
+#include "host/product.h"
 #include "host/runtime.h"
 #include "host/shapes.h"
 
@@ -21,6 +22,7 @@ class Launch {
 
   const runtime::Grid& grid() const { return grid_; }
   uint32_t fingerprint() const { return params_.peers.fingerprint; }
+  uint32_t pair_fingerprint() const { return params_.pair.fingerprint; }
 
  private:
   void set_leaves(const Call& call, const Limits& limits);
@@ -28,11 +30,13 @@ class Launch {
   void cut_into_pieces(const Call& call, int row_vectors);
   void plan_totals(const Call& call);
   void take_fingerprint(const Call& call);
+  void set_pair(const Call& call);
 
   Params params_;
   std::shared_ptr<LeafParams> leaves_;  // all but its Params, if the call has several arrays
   const Kernel* kernel_ = nullptr;
   const Kernel* totals_ = nullptr;  // follows it, in a backward call that has any
+  ProductLaunch first_, next_;
   runtime::Grid grid_{};
   int64_t slots_ = 0;
   int piece_slots_ = 0;

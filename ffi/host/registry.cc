@@ -4,6 +4,8 @@
 #include <stdexcept>
 #include <vector>
 
+#include "host/product.h"
+
 namespace car::registry {
 namespace {
 
@@ -40,7 +42,7 @@ const runtime::Device& device(int ordinal) {
   finding.unlock();  // Loading is slow, and other devices need not wait for it.
   if (!slot.loaded) {
     std::lock_guard lock(slot.mutex);
-    if (!slot.loaded) slot.device = runtime::load(all_kernels());
+    if (!slot.loaded) slot.device = runtime::load(all_kernels(), product_kernels());
     slot.loaded = true;
   }
   return slot.device;

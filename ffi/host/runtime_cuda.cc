@@ -1,5 +1,6 @@
 #include <cuda_runtime_api.h>
 
+#include <algorithm>
 #include <cstring>
 #include <stdexcept>
 #include <string>
@@ -22,25 +23,15 @@ int attribute(cudaDeviceAttr which) {
   return value;
 }
 
-const void* address(const Kernel& kernel) { return reinterpret_cast<const void*>(kernel.function); }
+const void* address(const auto& kernel) { return reinterpret_cast<const void*>(kernel.function); }
 
-}  // namespace
-
-Device load(const KernelTable& kernels) {
-  cudaFuncAttributes attributes = {};
-  for (const Kernel& kernel : kernels) {
-    check(cudaFuncGetAttributes(&attributes, address(kernel)), "loading the kernels");
-    if (kernel.key.rows != Rows::kGeneral && kernel.key.pass != Pass::kBackward) continue;
-    check(cudaFuncSetAttribute(address(kernel), cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               kSharedRowColumns * sizeof(float)),
-          "reserving shared memory");
-  }
-  // What counts is the architecture that the code is for, which may be older than the card's.
-  return {attribute(cudaDevAttrMultiProcessorCount), attributes.ptxVersion >= 90};
+void reserve_shared_memory(const void* function, int bytes) {
+  check(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
+        "reserving shared memory");
 }
 
-void launch(const Kernel& kernel, const Grid& grid, const Params& params, void* stream) {
-  cudaLaunchAttribute attributes[2] = {};
+void launch_function(const void* function, const Grid& grid, const void* params, void* stream) {
+  cudaLaunchAttribute attributes[3] = {};
   cudaLaunchConfig_t config = {};
   config.gridDim = dim3(grid.blocks, grid.ranks);
   config.blockDim = dim3(grid.threads);
@@ -57,8 +48,49 @@ void launch(const Kernel& kernel, const Grid& grid, const Params& params, void* 
     early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     early.val.programmaticStreamSerializationAllowed = 1;
   }
-  void* arguments[] = {const_cast<Params*>(&params)};
-  check(cudaLaunchKernelExC(&config, address(kernel), arguments), "launching the kernel");
+  if (grid.beside_product) {
+    cudaLaunchAttribute& room = attributes[config.numAttrs++];
+    room.id = cudaLaunchAttributePreferredSharedMemoryCarveout;
+    room.val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
+  }
+  void* arguments[] = {const_cast<void*>(params)};
+  check(cudaLaunchKernelExC(&config, function, arguments), "launching the kernel");
+}
+
+// The first that knows a launch's preference for shared memory.
+constexpr int kProductsDriver = 12050;
+
+}  // namespace
+
+Device load(const KernelTable& kernels, std::span<const ProductKernel> products) {
+  cudaFuncAttributes attributes = {};
+  for (const Kernel& kernel : kernels) {
+    check(cudaFuncGetAttributes(&attributes, address(kernel)), "loading the kernels");
+    if (kernel.key.rows != Rows::kGeneral && kernel.key.pass != Pass::kBackward) continue;
+    reserve_shared_memory(address(kernel), kSharedRowColumns * sizeof(float));
+  }
+  int driver = 0;
+  check(cudaDriverGetVersion(&driver), "reading the driver's version");
+  // What counts is the architecture that the code is for, which may be older than the card's.
+  const bool hopper = attributes.ptxVersion >= 90;
+  const int room = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
+  auto fits = [&](const ProductKernel& kernel) { return kernel.shape.shared_bytes() < room; };
+  const bool multiplies =
+      hopper && driver >= kProductsDriver && std::ranges::all_of(products, fits);
+  for (const ProductKernel& kernel : products.first(multiplies ? products.size() : 0)) {
+    check(cudaFuncGetAttributes(&attributes, address(kernel)), "loading the kernels");
+    reserve_shared_memory(address(kernel), kernel.shape.shared_bytes());
+  }
+  return {attribute(cudaDevAttrMultiProcessorCount), hopper, multiplies};
+}
+
+void launch(const Kernel& kernel, const Grid& grid, const Params& params, void* stream) {
+  launch_function(address(kernel), grid, &params, stream);
+}
+
+void launch(const ProductKernel& kernel, const Grid& grid, const ProductParams& params,
+            void* stream) {
+  launch_function(address(kernel), grid, &params, stream);
 }
 
 bool is_capturing(void* stream) {

@@ -80,6 +80,8 @@ struct Peers {
   uint32_t island_size;            // `world`, or half of it
   uint8_t by_island[kMaxWorld];    // the first island's ranks, then the second's
   uint8_t island_slot[kMaxWorld];  // the inverse of `by_island`
+  uint32_t control_at;             // how far `workspaces` is into a workspace
+  uint32_t lamport_at;             // from there to the buffers; only a pair's kernels read it
 };
 
 struct Experts {
@@ -119,7 +121,8 @@ struct Params {
   float inverse_columns;
   CommonOptions options;
   bool dependent_launch;
-  uint8_t lane_shift;  // a narrow row has 1 << lane_shift lanes
+  uint8_t lane_shift;     // a narrow row has 1 << lane_shift lanes
+  bool between_products;  // of the same call, with dependent launch
   Peers peers;
   Tensor scale, out_quant, out_scales;
   uint32_t shard_rows, scale_blocks;
@@ -141,6 +144,8 @@ struct Params {
   RareOptions rare;
   bool rare_scales;  // the quantiser or its layout is one that only full-featured kernels have
   ExpertBias expert_bias;
+  Tensor ticket;  // which a start gives its finish
+  Peers pair;     // the ranks' channel for those two
 
   CAR_SHARED_CODE bool has_float_scales() const {
     return is_dynamic(options.quant) && rare.tiles != Tiles::kPacked;

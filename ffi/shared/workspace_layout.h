@@ -1,8 +1,9 @@
 // One rank's workspace, as the host and the kernels both see it.
 //
-//   Control | Lamport buffer 0 | Lamport buffer 1 | staging buffer 0 | staging buffer 1
+//   Control | Lamport buffers 0, 1 | staging buffers 0, 1 | the pair's Control | its buffers 0, 1
 //
-// Call e uses the buffers e & 1. Their places depend on the workspace's size alone.
+// A start and its finish have a channel of their own, so that any calls may run between them.
+// Call e of a channel uses the buffers e & 1. Their places depend on the workspace's size alone.
 #pragma once
 
 #include <cstddef>
@@ -57,6 +58,7 @@ struct Control {
   uint64_t failure;  // sticky; beside the counter, so that one load reads both
   // One more than the last call's epoch. Two calls that ran at once leave it behind the counter.
   uint32_t expected_epoch;
+  uint64_t starts;  // counts as `counter` does. It is an epoch ahead while a message is pending
   alignas(128) uint32_t host_told;
   uint64_t timeout_ns;
   HostPage* host;
@@ -69,12 +71,24 @@ struct Control {
 constexpr uint32_t kControlBytes = 256 << 10;
 static_assert(sizeof(Control) <= kControlBytes);
 
-constexpr uint32_t staging_bytes(uint32_t workspace_bytes) {
-  return (workspace_bytes - kControlBytes) / 8;
+// The pair's Control ends before the flags.
+constexpr uint32_t kPairControlBytes = 4 << 10;
+static_assert(offsetof(Control, flags) <= kPairControlBytes);
+
+// What follows the first Control is shared out in 128 parts.
+CAR_SHARED_CODE constexpr uint32_t parts(uint32_t workspace_bytes, uint32_t count) {
+  return (workspace_bytes - kControlBytes) / 128 * count;
 }
 
-constexpr uint32_t lamport_bytes(uint32_t workspace_bytes) {
-  return 3 * staging_bytes(workspace_bytes);
+constexpr uint32_t lamport_bytes(uint32_t workspace_bytes) { return parts(workspace_bytes, 48); }
+constexpr uint32_t staging_bytes(uint32_t workspace_bytes) { return parts(workspace_bytes, 13); }
+
+CAR_SHARED_CODE constexpr uint32_t pair_control_at(uint32_t workspace_bytes) {
+  return kControlBytes + parts(workspace_bytes, 2 * (48 + 13));
+}
+
+constexpr uint32_t pair_bytes(uint32_t workspace_bytes) {
+  return parts(workspace_bytes, 3) - kPairControlBytes / 2;
 }
 
 }  // namespace car

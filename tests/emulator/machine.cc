@@ -8,6 +8,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <thread>
@@ -164,21 +165,29 @@ struct Barrier {
   uint32_t values[2][kWarp] = {};
 };
 
+struct Copy {
+  char* to;
+  const char* from;
+  int group;
+};
+
 struct Fiber {
   Context context;
   Place place;
   const uint32_t* blocked_on = nullptr;  // runs again once this differs from `blocked_at`
   uint32_t blocked_at = 0;
   bool done = false;
+  std::vector<Copy> copies;
+  int groups = 0;
 };
 
 class Cluster {
  public:
-  Cluster(const Kernel& kernel, const runtime::Grid& grid, const Params& params,
+  Cluster(const std::function<void()>& kernel, const runtime::Grid& grid, const Peers& peers,
           char* const* stacks)
-      : kernel_(kernel),
-        grid_(grid),
-        params(params),
+      : grid_(grid),
+        kernel(kernel),
+        peers(peers),
         fibers(grid.threads * grid.cluster),
         warps(fibers.size() / kWarp),
         blocks(grid.cluster),
@@ -212,11 +221,11 @@ class Cluster {
  private:
   static void start();
 
-  const Kernel& kernel_;
   const runtime::Grid grid_;
 
  public:
-  const Params& params;
+  const std::function<void()>& kernel;
+  const Peers& peers;
   std::vector<Fiber> fibers;
   std::vector<Barrier> warps, blocks;
   Barrier everyone;
@@ -233,13 +242,7 @@ class Cluster {
 thread_local Cluster* cluster;
 
 void Cluster::start() {
-  const auto function = cluster->kernel_.function;
-  if (cluster->kernel_.key.rows == Rows::kLeaves) {
-    reinterpret_cast<void (*)(LeafParams)>(function)(
-        static_cast<const LeafParams&>(cluster->params));
-  } else {
-    function(cluster->params);
-  }
+  cluster->kernel();
   cluster->current->done = true;
   cluster->yield();
 }
@@ -256,7 +259,7 @@ void Cluster::run(uint32_t team, uint32_t rank_in_launch) {
   }
   std::vector<Identity> identities(warps.size());
   for (size_t i = 0; i < warps.size(); ++i) {
-    identities[i].take(params.peers.rank + rank_in_launch, team * warps.size() + i);
+    identities[i].take(peers.rank + rank_in_launch, team * warps.size() + i);
   }
   for (size_t left = fibers.size(); left;) {
     bool ran = paused = false;
@@ -277,16 +280,23 @@ void Cluster::run(uint32_t team, uint32_t rank_in_launch) {
 
 std::atomic<uint32_t> last_fingerprint;
 
+// For a kernel whose clusters wait for no others.
+void run_in_turn(const std::function<void()>& kernel, const runtime::Grid& grid) {
+  const Stacks stacks(0, grid.threads * grid.cluster);
+  const Peers none{};
+  Cluster one(kernel, grid, none, stacks.from(0));
+  for (int team = 0; team < grid.blocks / grid.cluster; ++team) one.run(team, 0);
+}
+
 void run(const Kernel& kernel, const runtime::Grid& grid, const Params& params) {
   if (grid.threads % kWarp || grid.threads > kernel.max_threads) fault("a bad block size");
+  const std::function<void()> body = [&] {
+    if (kernel.key.rows != Rows::kLeaves) return kernel.function(params);
+    reinterpret_cast<void (*)(LeafParams)>(kernel.function)(static_cast<const LeafParams&>(params));
+  };
+  if (!params.peers.workspaces) return run_in_turn(body, grid);
   const int teams = grid.blocks / grid.cluster;
   const size_t fibers = grid.threads * grid.cluster;
-  if (!params.peers.workspaces) {
-    const Stacks stacks(0, fibers);
-    Cluster one(kernel, grid, params, stacks.from(0));
-    for (int team = 0; team < teams; ++team) one.run(team, 0);
-    return;
-  }
   const int resident = kMultiprocessors * kernel.resident_threads;
   if (grid.blocks * grid.ranks * grid.threads > resident) fault("the grid is not co-resident");
   const Stacks stacks(params.peers.rank, fibers * teams * grid.ranks);
@@ -298,7 +308,7 @@ void run(const Kernel& kernel, const runtime::Grid& grid, const Params& params) 
     if (at_once && i >= at_once) threads[i - at_once].join();
     threads.emplace_back([&, i] {
       // On the heap, where ThreadSanitizer forgets a barrier's history when it is freed.
-      std::make_unique<Cluster>(kernel, grid, params, stacks.from(i * fibers))
+      std::make_unique<Cluster>(body, grid, params.peers, stacks.from(i * fibers))
           ->run(i % teams, i / teams);
     });
   }
@@ -369,8 +379,24 @@ char* in_block(const void* address, int block) {
   return cluster->memory.data() + block * cluster->block_bytes + offset;
 }
 
+void start_copy(char* to, const char* from) {
+  if (to < dynamic_block_memory() || to >= block_memory() + cluster->block_bytes) {
+    fault("a copy outside the block's memory");
+  }
+  cluster->current->copies.push_back({to, from, cluster->current->groups});
+}
+
+void end_copies() { ++cluster->current->groups; }
+
+void wait_for_copies(int groups_left) {
+  std::erase_if(cluster->current->copies, [&](const Copy& copy) {
+    return copy.group < cluster->current->groups - groups_left &&
+           std::memcpy(copy.to, copy.from, kWordBytes);
+  });
+}
+
 void note_store(const void* address, int bytes) {
-  const Peers& peers = cluster->params.peers;
+  const Peers& peers = cluster->peers;
   const uint32_t rank = peers.rank + place().rank_in_launch;
   const uint64_t to =
       uint64_t(static_cast<const char*>(address) - peers.workspaces) / peers.workspace_bytes;
@@ -411,7 +437,9 @@ namespace car::runtime {
 
 using namespace machine;
 
-Device load(const KernelTable&) { return {kMultiprocessors, true}; }
+Device load(const KernelTable&, std::span<const ProductKernel>) {
+  return {kMultiprocessors, true, true};
+}
 
 // On the null stream a launch returns at once, so that one thread can start every rank. On any
 // other it runs in the calling thread, as XLA's CPU runtime expects of a custom call.
@@ -429,6 +457,10 @@ void launch(const Kernel& kernel, const Grid& grid, const Params& params, void* 
     --in_background;
     --in_flight;
   }).detach();
+}
+
+void launch(const ProductKernel& kernel, const Grid& grid, const ProductParams& params, void*) {
+  run_in_turn([&] { kernel.function(params); }, grid);
 }
 
 bool is_capturing(void*) { return false; }

@@ -28,6 +28,11 @@ char* dynamic_block_memory();
 // The place of `address` in the shared memory of another block of the cluster.
 char* in_block(const void* address, int block);
 
+// A copy of a word into shared memory lands as late as it may: when its thread waits for its group.
+void start_copy(char* to, const char* from);
+void end_copies();
+void wait_for_copies(int groups_left);
+
 // Called before every store to memory that peers share, to count what crosses a link.
 void note_store(const void* address, int bytes);
 

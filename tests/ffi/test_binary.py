@@ -44,6 +44,9 @@ class Kernel(NamedTuple):
             return cls("Local", kind="totals")
         if "sharded_norm_kernel" in symbol:
             return cls("Squares", kind="sharded_norm")
+        for kind in ("product", "start"):
+            if f"{kind}_kernel" in symbol:
+                return cls("None", kind=kind)
         found = SYMBOL.search(symbol)
         assert found, f"{symbol} is not one of our kernels"
         kind, exchange, dtype, *numbers = found.groups()
@@ -142,6 +145,13 @@ def test_no_kernel_spills_or_has_a_stack_frame(usages):
         if u.stack_bytes or u.local_bytes
     ]
     assert not offenders, "\n".join(["these kernels use local memory:", *offenders])
+
+
+def test_copies_into_shared_memory_read_only_registers_that_are_set(cuobjdump, usages):
+    """`for_copies` in ffi/device/ptx.cuh says what ptxas otherwise does."""
+    symbols = sorted({u.symbol for u in usages if Kernel.of(u.symbol).kind == "product"})
+    copies = re.findall(r"LDGSTS\S* (.*?);", cuobjdump("-sass", "-fun", ",".join(symbols)))
+    assert copies and not [copy for copy in copies if re.search(r"desc\[UR\d*[13579]\]", copy)]
 
 
 def test_every_architecture_has_the_same_kernels(usages):

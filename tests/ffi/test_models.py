@@ -22,11 +22,11 @@ def run(directory, *command):
     return done.stdout
 
 
-def search(directory, options, *, optimise, deadlocks=True):
+def search(directory, options, *, optimise, deadlocks=True, model="all_reduce.pml"):
     """Returns the verifier's report, for options such as "W=3 ROWS=4" from options.pml."""
     shutil.copytree(MODELS, directory, dirs_exist_ok=True)
     defines = [f"-D{option}" for option in options.split()]
-    complaints = run(directory, "spin", *defines, "-a", "all_reduce.pml")
+    complaints = run(directory, "spin", *defines, "-a", model)
     assert not complaints
     flags = ["-DSAFETY", "-DNOREDUCE", "-DNOFAIR", "-DMEMLIM=2048", "-Og" if optimise else "-O0"]
     run(directory, "gcc", "-w", *flags, "-o", "pan", "pan.c")
@@ -53,7 +53,15 @@ def search(directory, options, *, optimise, deadlocks=True):
     ],
 )
 def test_protocol_is_safe(tmp_path, options):
-    report = search(tmp_path, options, optimise=True)
+    assert_safe(search(tmp_path, options, optimise=True))
+
+
+@pytest.mark.parametrize("options", ["W=2 STEPS=6", "W=3 STEPS=4"])
+def test_starts_and_finishes_are_safe_in_any_order(tmp_path, options):
+    assert_safe(search(tmp_path, options, optimise=True, model="pair.pml"))
+
+
+def assert_safe(report):
     assert "errors: 0" in report, report
     # A search that runs out of depth or memory also reports no errors.
     assert "Full statespace search" in report, report
@@ -63,6 +71,8 @@ def test_protocol_is_safe(tmp_path, options):
 
 
 DEADLOCK = "0"  # no assertions, which leaves spin's own check
+# The mask tells our assertions from spin's own, such as an index out of range.
+VIOLATION = r"assertion violated \( !\(\((\d+)&\1\)"
 
 
 @pytest.mark.parametrize(
@@ -109,7 +119,20 @@ def test_broken_protocol_is_caught(tmp_path, bug, exchanges, broken, options):
     options = f"BUG={bug} EXCHANGES={exchanges} CHECKS={broken} {options}"
     # With two ranks the search is over sooner than the compiler would be.
     report = search(tmp_path, options, optimise="W=3" in options, deadlocks=broken == DEADLOCK)
-    # The mask tells our assertions from spin's own, such as an index out of range.
-    violation = r"assertion violated \( !\(\((\d+)&\1\)"
-    finding = "invalid end state" if broken == DEADLOCK else violation
+    finding = "invalid end state" if broken == DEADLOCK else VIOLATION
     assert re.search(f"pan:1: {finding}", report), report
+
+
+@pytest.mark.parametrize(
+    ("bug", "broken"),
+    [
+        ("START_WHILE_PENDING", "NO_OVERWRITE"),
+        ("TRUST_ANY_TICKET", "RIGHT_OUTPUT"),
+        ("ONE_PAIR_BUFFER", "NO_OVERWRITE"),
+        ("ONE_CHANNEL", "RIGHT_OUTPUT"),
+    ],
+)
+def test_broken_starts_and_finishes_are_caught(tmp_path, bug, broken):
+    options = f"BUG={bug} CHECKS={broken} STEPS=4"
+    report = search(tmp_path, options, optimise=False, deadlocks=False, model="pair.pml")
+    assert re.search(f"pan:1: {VIOLATION}", report), report

@@ -7,6 +7,7 @@
 #include "device/exchange/two_shot.cuh"
 #include "instances/instances.cuh"
 #include "instances/leaves.cu"
+#include "shared/product_params.h"
 
 namespace car {
 
@@ -16,6 +17,9 @@ static void add(KernelTable& table) {
 }
 
 void add_local_kernels(KernelTable&) {}
+void add_start_kernels(KernelTable&) {}
+void add_finish_kernels(KernelTable&) {}
+void add_product_kernels(std::vector<ProductKernel>&) {}
 void add_pull_kernels(KernelTable& table) { add<OneShotPull>(table); }
 void add_switch_two_shot_kernels(KernelTable& table) { add<SwitchTwoShot>(table); }
 void add_fp8_wire_kernels(KernelTable& table) { add<Fp8Wire>(table); }

@@ -12,8 +12,14 @@ CAR_DEVICE Control* control_of(const Peers& peers, uint32_t rank) {
   return reinterpret_cast<Control*>(peers.workspaces + uint64_t(rank) * peers.workspace_bytes);
 }
 
-// The first failure that a rank learns of sticks. If it found that one itself, it tells its peers,
-// so that they need not wait out their own deadlines.
+CAR_DEVICE Control* other_channel(const Peers& peers, Control* control) {
+  const int64_t distance = pair_control_at(peers.workspace_bytes);
+  char* at = reinterpret_cast<char*>(control) + (peers.control_at ? -distance : distance);
+  return reinterpret_cast<Control*>(at);
+}
+
+// The first failure that a rank learns of sticks. If it found that one itself, it tells its peers
+// and both channels, so that they need not wait out their own deadlines.
 CAR_COLD void report_failure(const Peers& peers, FailureKind kind, int culprit,
                              uint32_t their_call) {
   const uint32_t rank = own_rank(peers);
@@ -26,7 +32,9 @@ CAR_COLD void report_failure(const Peers& peers, FailureKind kind, int culprit,
   } else {
     CAR_NO_UNROLL
     for (uint32_t peer = 0; peer < peers.world; ++peer) {
-      if (peer != rank) ptx::store_relaxed(&control_of(peers, peer)->failure, failure.bits);
+      Control* theirs = control_of(peers, peer);
+      if (peer != rank) ptx::store_relaxed(&theirs->failure, failure.bits);
+      ptx::store_relaxed(&other_channel(peers, theirs)->failure, failure.bits);
     }
   }
   if (ptx::atomic_exchange(&control->host_told, 1) == 0) {

@@ -15,26 +15,30 @@ namespace car {
 template <class C>
 class Link {
  public:
-  CAR_DEVICE explicit Link(const Params& p) : peers_(p.peers) {}
+  CAR_DEVICE explicit Link(const Params& p) : peers_(&p.peers) {}
 
-  CAR_DEVICE uint32_t rank() const { return own_rank(peers_); }
-  CAR_DEVICE uint32_t world() const { return C::kWorld ? C::kWorld : peers_.world; }
-  CAR_DEVICE bool multicast() const { return kHas<C, kMulticast> && peers_.multicast; }
-  CAR_DEVICE char* multicast_view() const { return peers_.multicast_view; }
+  // Before anything else, in a start or a finish.
+  CAR_DEVICE void use(const Peers& channel) { peers_ = &channel; }
+
+  CAR_DEVICE uint32_t rank() const { return own_rank(*peers_); }
+  CAR_DEVICE uint32_t world() const { return C::kWorld ? C::kWorld : peers_->world; }
+  CAR_DEVICE bool multicast() const { return kHas<C, kMulticast> && peers_->multicast; }
+  CAR_DEVICE char* multicast_view() const { return peers_->multicast_view; }
   CAR_DEVICE uint64_t epoch() const { return epoch_; }
   CAR_DEVICE bool failed() const { return failed_; }
-  CAR_DEVICE Control* control(uint32_t rank) const { return control_of(peers_, rank); }
+  CAR_DEVICE Control* control(uint32_t rank) const { return control_of(*peers_, rank); }
   CAR_DEVICE char* workspace(uint32_t rank) const { return reinterpret_cast<char*>(control(rank)); }
   CAR_DEVICE uint64_t distance(uint32_t rank) const {
-    return uint64_t(rank) * peers_.workspace_bytes;
+    return uint64_t(rank) * peers_->workspace_bytes;
   }
 
   // Offsets of this call's buffers in any workspace.
   CAR_DEVICE uint32_t lamport() const {
-    return kControlBytes + (epoch_ & 1 ? peers_.lamport_bytes : 0);
+    const uint32_t first = C::kPaired ? peers_->lamport_at : kControlBytes;
+    return first + (epoch_ & 1 ? peers_->lamport_bytes : 0);
   }
   CAR_DEVICE uint32_t staging() const {
-    return kControlBytes + 2 * peers_.lamport_bytes + (epoch_ & 1 ? peers_.staging_bytes : 0);
+    return kControlBytes + 2 * peers_->lamport_bytes + (epoch_ & 1 ? peers_->staging_bytes : 0);
   }
 
   // What a call finds as it starts.
@@ -49,8 +53,8 @@ class Link {
     Control* own = control(rank());
     return {ptx::load_relaxed_pair(&own->counter),
             ptx::load_part_if(announces(), &own->expected_epoch, 0),
-            ptx::load_part_if(announces() && peers_.partition, peers_.partition,
-                              peers_.expected_partition)};
+            ptx::load_part_if(announces() && peers_->partition, peers_->partition,
+                              peers_->expected_partition)};
   }
 
   // Takes the epoch and sends the headers. It does nothing after the first time.
@@ -60,11 +64,11 @@ class Link {
     epoch_ = start.counter_and_failure[0] >> kEpochShift;
     failed_ = ptx::any_lane(start.counter_and_failure[1] != 0);
     if (!announces()) return;
-    const bool misplaced = start.partition != peers_.expected_partition;
+    const bool misplaced = start.partition != peers_->expected_partition;
     if (CAR_UNLIKELY(failed_ || misplaced || start.expected_epoch != uint32_t(epoch_))) {
       // An earlier failure takes precedence, and the host may not have heard of it yet.
       const FailureKind kind = misplaced ? FailureKind::kMisplaced : FailureKind::kOverlapped;
-      if (ptx::thread() == 0) report_failure(peers_, kind, rank(), 0);
+      if (ptx::thread() == 0) report_failure(*peers_, kind, rank(), 0);
       return;
     }
     ptx::store_relaxed(&control(ptx::thread())->headers[epoch_ & 1][rank()], header());
@@ -84,7 +88,7 @@ class Link {
       const bool lacks_data = missing();
       if (!ptx::any_lane(lacks_data | (seen != header()))) break;
       if (CAR_UNLIKELY(polls % ptx::kPollsPerCheck == 0)) {
-        since = check_long_wait(peers_, lacks_data ? suspect() : 0, since);
+        since = check_long_wait(*peers_, lacks_data ? suspect() : 0, since);
         failed_ = since == kGaveUp;
         if (failed_) break;
       }
@@ -100,16 +104,16 @@ class Link {
     if (ptx::thread() != 0) return;
     const bool first = ptx::block() == 0;
     Control* own = control(rank());
-    ptx::atomic_add(&own->counter, peers_.epoch_share + (first ? peers_.epoch_remainder : 0));
+    ptx::atomic_add(&own->counter, peers_->epoch_share + (first ? peers_->epoch_remainder : 0));
     ptx::store_if<4>(first, reinterpret_cast<char*>(&own->expected_epoch),
                      {{uint32_t(epoch_) + 1}});
   }
 
  private:
   CAR_DEVICE bool announces() const { return ptx::block() == 0 && ptx::thread() < world(); }
-  CAR_DEVICE uint64_t header() const { return epoch_ << 32 | peers_.fingerprint; }
+  CAR_DEVICE uint64_t header() const { return epoch_ << 32 | peers_->fingerprint; }
 
-  const Peers& peers_;
+  const Peers* peers_;
   uint64_t epoch_ = 0;
   bool opened_ = false, agreed_ = false, failed_ = false;
 };

@@ -229,10 +229,66 @@ inline void post(int to, uint32_t* slot, Mailbox* box, uint32_t v) {
   reinterpret_cast<Mailbox*>(machine::in_block(box, to))->count(-4);
 }
 
+inline void post(int to, void* slot, Mailbox* box, Word w) {
+  memcpy(aligned(machine::in_block(slot, to), kWordBytes), &w, kWordBytes);
+  reinterpret_cast<Mailbox*>(machine::in_block(box, to))->count(-kWordBytes);
+}
+
 [[gnu::no_sanitize_thread]] inline bool mail_arrived(Mailbox* box, uint32_t parity) {
   if (box->parity == parity) return false;
   machine::observe(&box->bytes_due);
   return true;
+}
+
+inline char* for_copies(char* p) { return p; }
+
+template <Evict kEvict>
+void start_copy_if(bool wanted, char* to, const char* from) {
+  if (wanted) machine::start_copy(aligned(to, kWordBytes), aligned(from, kWordBytes));
+}
+
+inline void end_copies() { machine::end_copies(); }
+
+template <int kGroups>
+void wait_for_copies() {
+  machine::wait_for_copies(kGroups);
+}
+
+// Each lane's `v`.
+inline Array<uint32_t, kWarp> of_all_lanes(uint32_t v) {
+  Array<uint32_t, kWarp> all;
+  std::copy_n(machine::gather_warp(v), kWarp, all.at);
+  return all;
+}
+
+template <bool kTransposed>
+Word load_tiles(const char* row) {
+  const char* first = machine::dynamic_block_memory();
+  const auto rows = of_all_lanes(aligned(row, kWordBytes) - first);
+  const int r = thread() % kWarp / 4, c = thread() % 4 * 2;
+  Word tiles;
+  for (int t = 0; t < 4; ++t) {
+    auto at = [&](int i, int j) -> uint32_t {
+      if (kTransposed) std::swap(i, j);
+      return reinterpret_cast<const uint16_t*>(first + rows[8 * t + i])[j];
+    };
+    tiles[t] = at(r, c) | at(r, c + 1) << 16;
+  }
+  return tiles;
+}
+
+template <class T>
+void multiply_tiles(Array<float, 4>& sum, Word a, uint32_t b0, uint32_t b1) {
+  using Tile = Array<Array<T, 8>, 8>;
+  auto tile = [](uint32_t own) { return bits_as<Tile>(of_all_lanes(own)); };
+  const Tile left[] = {tile(a[0]), tile(a[1]), tile(a[2]), tile(a[3])};
+  const Tile right[] = {tile(b0), tile(b1)};
+  const int r = thread() % kWarp / 4, c = thread() % 4 * 2;
+  for (int i = 0; i < 4; ++i) {
+    for (int k = 0; k < 16; ++k) {
+      sum[i] += float(left[i / 2 + k / 8 * 2][r][k % 8]) * float(right[k / 8][c + i % 2][k % 8]);
+    }
+  }
 }
 
 }  // namespace car::ptx

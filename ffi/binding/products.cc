@@ -1,0 +1,68 @@
+#include "binding/products.h"
+
+#include "shared/product_params.h"
+
+namespace car::binding {
+namespace {
+
+void add_weight(Product& product, Tensor values, Tensor out, int64_t columns, int ranks) {
+  require_within("a product's columns", columns, 1, kMaxProductSize);
+  require(product.depth % kProductDepthUnit == 0 && columns % kProductColumnUnit == 0,
+          "a product's depth must be a multiple of 64, and its columns of 8");
+  require(out.rank_stride || !values.rank_stride,
+          "a product that differs between ranks cannot be single");
+  if (out.rank_stride) product.copies = ranks;
+  product.weights.push_back({values, out, int(columns)});
+}
+
+}  // namespace
+
+Products::Products(AttributeReader& read, Roles& roles) {
+  w_transposed_ = read.integer({.name = "w_transposed", .otherwise = 0, .most = 1, .since = 2});
+  next_transposed_ =
+      read.integer({.name = "next_transposed", .otherwise = 0, .most = 1, .since = 2});
+  a_ = roles.operand("a", /*since=*/2);
+  w_ = roles.operand("w", /*since=*/2);
+  for (int i = 0; i < kMaxProductWeights; ++i) {
+    const Next next{roles.operand("next_weight" + std::to_string(i), /*since=*/2),
+                    roles.result("product" + std::to_string(i), /*since=*/2)};
+    require(bool(next.weight) == bool(next.out), "each next_weight goes with its product");
+    if (next.weight) next_.push_back(next);
+  }
+}
+
+void Products::check(const Role& x, const Exchange& exchange) const {
+  require(bool(a_) == x.is_result && bool(w_) == x.is_result, "a and w go with the result x");
+  require(a_ || next_.empty(), "next_weight goes with a and w");
+  require(!a_ || x.stacked || !a_.stacked, "a product that differs between ranks cannot be single");
+  require(!a_ || !(exchange.sharded || exchange.paired), "this exchange takes no products");
+}
+
+void Products::bind(const Buffers& buffers, Call& call) const {
+  if (!a_) return;
+  const Params& p = call.params;
+  const bool norms = p.out_norm.data && !p.full_options.wide_norm;
+  require(call.element_bytes() == 2 && p.source == SourceKind::kPlain && norms,
+          "products go with a plain source and a norm, in bfloat16 or float16");
+  const int64_t h = call.columns, rows = call.elements / h, depth = buffers.count(a_) / rows;
+  require_within("a product's rows", rows, 1, kMaxProductRows);
+  require_within("a product's depth", depth, 1, kMaxProductSize);
+  const Element dtype = element_of(call.dtype);
+  auto tensor = [&](const Role& role, int64_t count) {
+    return buffers.tensor(role, dtype, count, kWordBytes);
+  };
+  require((uintptr_t(p.x.data) | uintptr_t(p.out_norm.data)) % kWordBytes == 0,
+          "the results x and norm are not aligned");
+  call.first = {tensor(a_, rows * depth), int(rows), int(depth)};
+  call.first.transposed = w_transposed_;
+  add_weight(call.first, tensor(w_, depth * h), p.x, h, call.ranks);
+  call.next = {p.out_norm, int(rows), int(h)};
+  call.next.transposed = next_transposed_;
+  for (const Next& next : next_) {
+    const int64_t columns = buffers.count(next.weight) / h;
+    add_weight(call.next, tensor(next.weight, h * columns), tensor(next.out, rows * columns),
+               columns, call.ranks);
+  }
+}
+
+}  // namespace car::binding

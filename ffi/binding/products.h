@@ -1,0 +1,28 @@
+// The products that a call may run itself. `a` times `w` is the result `x`, which the call then
+// sums. Its norm times each `next_weighti` is the result `producti`.
+#pragma once
+
+#include "binding/buffers.h"
+#include "host/call.h"
+
+namespace car::binding {
+
+class Products {
+ public:
+  Products(AttributeReader& read, Roles& roles);
+
+  void check(const Role& x, const Exchange& exchange) const;
+  // After the source and the epilogue.
+  void bind(const Buffers& buffers, Call& call) const;
+
+ private:
+  struct Next {
+    Role weight, out;
+  };
+
+  Role a_, w_;
+  std::vector<Next> next_;
+  bool w_transposed_, next_transposed_;
+};
+
+}  // namespace car::binding

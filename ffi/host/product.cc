@@ -1,0 +1,109 @@
+#include "host/product.h"
+
+#include <algorithm>
+#include <bit>
+#include <stdexcept>
+
+namespace car {
+
+void add_product_kernels(std::vector<ProductKernel>&);  // in instances/
+
+namespace {
+
+// These are tuned on Hopper. They change the order of a sum, and never depend on the rows.
+
+// A warp that takes fewer boxes than this gains less than its cluster's sum costs.
+constexpr int kFewestTurns = 2;
+// Wide boxes read the memory faster, but need larger clusters to fill the GPU. They win from this
+// many columns, and from fewer where the weights are loaded ahead.
+constexpr int kWideColumns = 8192, kWideColumnsAhead = 2049;
+// From this depth, a first product is faster in fewer and deeper boxes.
+constexpr int kDeep = 1025;
+
+int clusters_of(const Product& product, const ProductShape& shape) {
+  int clusters = 0;
+  for (const auto& weight : product.weights) clusters += ceil_div(weight.columns, shape.columns);
+  return clusters;
+}
+
+ProductShape choose_shape(const Product& product, int multiprocessors, bool follows_exchange) {
+  const int rows = round_up(product.rows, kRowsAtOnce);
+  const ProductShape wide{rows, 32, 128, 4, product.transposed};
+  const ProductShape deep{rows, 64, 64, 4, product.transposed};
+  const int clusters = clusters_of(product, deep);
+  // A transposed weight's cache lines run along its depth.
+  if (product.transposed) return clusters > multiprocessors ? wide : deep;
+  if (clusters * deep.columns >= (follows_exchange ? kWideColumnsAhead : kWideColumns)) return wide;
+  return !follows_exchange && product.depth >= kDeep ? deep : ProductShape{rows, 32, 64, 8, false};
+}
+
+// The largest that gives each block a multiprocessor. Above two, some of those are left over.
+int choose_cluster(const Product& product, const ProductShape& shape, int multiprocessors) {
+  int cluster = kMaxCluster;
+  for (; cluster > 1; cluster /= 2) {
+    const int room = cluster > 2 ? multiprocessors * 7 / 8 : multiprocessors;
+    const bool busy = product.depth >= kFewestTurns * cluster * shape.warps * shape.depth;
+    if (busy && clusters_of(product, shape) * cluster <= room) break;
+  }
+  return cluster;
+}
+
+}  // namespace
+
+const std::vector<ProductKernel>& product_kernels() {
+  static const auto& table = *[] {
+    auto* made = new std::vector<ProductKernel>;  // XLA's threads may outlive static objects
+    add_product_kernels(*made);
+    return made;
+  }();
+  return table;
+}
+
+ProductLaunch::ProductLaunch(const Product& product, Dtype dtype, const Limits& limits,
+                             bool follows_exchange)
+    : product_(product) {
+  if (product.weights.empty()) return;
+  const int multiprocessors = limits.product_multiprocessors;
+  if (!multiprocessors) {
+    throw std::invalid_argument(
+        "this GPU has no kernels for products; recompile the program on it");
+  }
+  const ProductShape shape = choose_shape(product, multiprocessors, follows_exchange);
+  kernel_ = &*std::ranges::find_if(product_kernels(), [&](const ProductKernel& kernel) {
+    return kernel.dtype == dtype && kernel.shape == shape;
+  });
+  const int cluster = choose_cluster(product, shape, multiprocessors);
+  params_ = {.rows = uint32_t(product.rows),
+             .depth = uint32_t(product.depth),
+             .cluster_shift = uint32_t(std::countr_zero(unsigned(cluster))),
+             .dependent_launch = limits.dependent_launch,
+             .follows_exchange = follows_exchange};
+  uint32_t clusters = 0;
+  for (size_t i = 0; i < product.weights.size(); ++i) {
+    params_.weights[i].columns = product.weights[i].columns;
+    params_.weights[i].end = clusters += ceil_div(product.weights[i].columns, shape.columns);
+  }
+  // The first product waits for all earlier work, which may write the weights of both.
+  grid_ = {.blocks = int(clusters) * cluster,
+           .ranks = 1,
+           .threads = shape.warps * int(kWarp),
+           .cluster = cluster,
+           .shared_bytes = shape.shared_bytes(),
+           .dependent_launch = limits.dependent_launch && follows_exchange,
+           .beside_product = true};
+}
+
+void ProductLaunch::run(void* stream) const {
+  for (int copy = 0; kernel_ && copy < product_.copies; ++copy) {
+    auto at = [&](const Tensor& t) { return t.data + copy * t.rank_stride; };
+    ProductParams p = params_;
+    p.input = at(product_.input);
+    for (size_t i = 0; i < product_.weights.size(); ++i) {
+      p.weights[i].values = at(product_.weights[i].values);
+      p.weights[i].out = at(product_.weights[i].out);
+    }
+    runtime::launch(*kernel_, grid_, p, stream);
+  }
+}
+
+}  // namespace car
