@@ -6,10 +6,17 @@ from jax_custom_ar._api._all_reduce_rms_norm import all_reduce_rms_norm
 from jax_custom_ar._api._explain import explain
 from jax_custom_ar._api._fan_out import fan_out
 from jax_custom_ar._api._layer_norm import all_reduce_layer_norm, layer_norm
+from jax_custom_ar._api._matmul import matmul_all_reduce_rms_norm, matmul_rms_norm
 from jax_custom_ar._api._reduce_scatter import reduce_scatter, reduce_scatter_rms_norm
 from jax_custom_ar._api._rms_norm import rms_norm
 from jax_custom_ar._api._row_parallel import row_parallel
 from jax_custom_ar._api._sharded_rms_norm import sharded_rms_norm
+from jax_custom_ar._api._start_and_finish import (
+    Pending,
+    all_reduce_finish,
+    all_reduce_rms_norm_finish,
+    all_reduce_start,
+)
 from jax_custom_ar._api._straight_through import straight_through
 from jax_custom_ar._base._errors import CollectiveError, FallbackWarning, NothingFusedWarning
 from jax_custom_ar._call._quant import FP8, MXFP4, MXFP8, NVFP4, DynamicFP8, DynamicInt8, NormOutput
@@ -41,13 +48,17 @@ __all__ = [
     "FallbackWarning",
     "NormOutput",
     "NothingFusedWarning",
+    "Pending",
     "Plan",
     "Topology",
     "Tuning",
     "all_gather",
     "all_reduce",
+    "all_reduce_finish",
     "all_reduce_layer_norm",
     "all_reduce_rms_norm",
+    "all_reduce_rms_norm_finish",
+    "all_reduce_start",
     "connect",
     "connect_vmap",
     "declare_topology",
@@ -56,6 +67,8 @@ __all__ = [
     "fuse",
     "join_rows",
     "layer_norm",
+    "matmul_all_reduce_rms_norm",
+    "matmul_rms_norm",
     "reduce_scatter",
     "reduce_scatter_rms_norm",
     "rms_norm",

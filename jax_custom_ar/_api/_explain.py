@@ -10,6 +10,7 @@ from jax.sharding import AbstractMesh, Mesh
 
 from jax_custom_ar._api._all_reduce import all_reduce
 from jax_custom_ar._api._all_reduce_rms_norm import all_reduce_rms_norm
+from jax_custom_ar._api._matmul import matmul_all_reduce_rms_norm
 from jax_custom_ar._base._axes import AxisName, as_axes
 from jax_custom_ar._call._call import Call
 from jax_custom_ar._peers import _driver
@@ -28,7 +29,8 @@ def _first_call(operation: Callable[..., Any], axes: dict[Hashable, int], *given
 
     def trace() -> Any:
         x, options = jax.tree.map(_stand_in, given)
-        return operation(x, axis, **options)
+        leading = x if operation is matmul_all_reduce_rms_norm else (x,)
+        return operation(*leading, axis, **options)
 
     jaxpr = jax.make_jaxpr(trace, axis_env=[(axis, math.prod(axes.values()))])()
     for eqn in jaxpr.eqns:
@@ -52,6 +54,7 @@ def explain(
 
     Args:
       x: one rank's input: an array, a `jax.ShapeDtypeStruct`, or an expert source of either.
+        For `matmul_all_reduce_rms_norm` it is `(a, w)`.
       mesh: on GPUs it is connected, unless a topology has been declared.
       axis_name: the axis, or tuple of axes, to sum over.
       operation: a function of ours that takes `x` and `axis_name`, such as `reduce_scatter`. By

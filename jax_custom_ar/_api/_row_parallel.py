@@ -10,14 +10,15 @@ from jax import lax
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_custom_ar._api._matmul import next_weights
 from jax_custom_ar._base._axes import Axes, AxisName, as_axes, entry_axes
 from jax_custom_ar._call._arguments import FLOATS, Arrays, expect_shape, given
 from jax_custom_ar._call._call import Call, norm_output
 from jax_custom_ar._call._collective import Collective
 from jax_custom_ar._call._epilogue import Options
-from jax_custom_ar._call._quant import NormOutput
+from jax_custom_ar._call._seam import Seam
 from jax_custom_ar._planner._groups import Groups
-from jax_custom_ar._rules import _sharding
+from jax_custom_ar._rules import _seam, _sharding
 from jax_custom_ar._rules._primitives import bind
 from jax_custom_ar._rules._sharding import Layout, partition
 
@@ -77,8 +78,21 @@ def _row_parallel(
         "w": partition((call.axes,)),
         "residual": partition(kept),
     }
+    for weight, result in call.products.items() if isinstance(call, Seam) else ():
+        layouts |= {weight: partition(((), call.axes)), result: partition((*rows, call.axes))}
+
+    def with_products(call: Seam, own: Arrays) -> Arrays:
+        a, w = own["a"], own["w"]
+        if a.dtype == w.dtype == dtype != jnp.float32 and "w_scale" not in own and kept == rows:
+            flat = {"a": a.reshape(*a.shape[: len(rows)], -1), "w": w.reshape(-1, shape[-1])}
+            return _seam.bind(call, own | flat)
+        results = one_device(call.inner, {k: v for k, v in own.items() if k not in call.products})
+        multiply = functools.partial(jnp.matmul, results["norm"], precision=precision)
+        return results | {result: multiply(own[name]) for name, result in call.products.items()}
 
     def one_device(call: Call, own: Arrays) -> Arrays:
+        if isinstance(call, Seam):
+            return with_products(call, own)
         operands = dict(own)
         a, w = (operands.pop(name).astype(dtype) for name in "aw")
         scale = operands.pop("w_scale", None)
@@ -138,9 +152,12 @@ def row_parallel(
     dtype: DTypeLike | None = None,
     shard_residual: bool = False,
     strategy: str = "auto",
+    then: Any = None,
     **options: Unpack[Options],
-) -> NormOutput:
+) -> Any:
     """`all_reduce_rms_norm` of `a @ w`, on whole arrays over automatic or explicit mesh axes.
+
+    It returns a `NormOutput`, and with `then` the pair of that and the products.
 
     Args:
       a: `[..., k]`, or `[..., heads, d]`, with `k` or `heads` split over `axis_name`.
@@ -155,6 +172,8 @@ def row_parallel(
         codes, and a narrower residual, bias or weight is widened to it.
       shard_residual: the residual keeps its shape, and its rows are also split over `axis_name`.
       strategy: how the ranks exchange their data; see docs/strategies.md.
+      then: `[h, n]` with `n` split over `axis_name`, or a pytree of such, to multiply the norm by.
+        At decode sizes all of it is one call, as in `matmul_all_reduce_rms_norm`.
       **options: the other keywords of `all_reduce_rms_norm`.
     """
     a, w = jnp.asarray(a), jnp.asarray(w)
@@ -182,4 +201,12 @@ def row_parallel(
     else:
         rows = _given_rows(row_spec, product.shape[:-1], mesh, axes)
     call = call.replace(collective=Collective.read(axes, world, strategy, shard_residual))
-    return norm_output(_row_parallel(call, arrays, mesh, rows, precision, product.dtype))
+    if then is None:
+        return norm_output(_row_parallel(call, arrays, mesh, rows, precision, product.dtype))
+    weights, tree = next_weights(call, then, product, False)
+    for weight in weights.values():
+        rule = f"{world} ranks share its columns; pass a multiple"
+        expect_shape("then", weight, weight.shape[1] % world == 0, rule)
+    seam = Seam.around(call, False, False).of(operands | weights)
+    results = _row_parallel(seam, arrays | weights, mesh, rows, precision, product.dtype)
+    return norm_output(results), tree.unflatten(map(results.get, seam.products.values()))

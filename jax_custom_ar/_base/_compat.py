@@ -19,6 +19,7 @@ from jax._src import sharding_impls as _shardings
 from jax._src import xla_bridge as _xla_bridge
 from jax._src.interpreters import batching as _batching
 from jax._src.interpreters import mlir as _mlir
+from jax._src.interpreters import partial_eval as _partial_eval
 from jax._src.lib import xla_client as _xla_client
 
 NamedAxisEffect = _core.NamedAxisEffect
@@ -26,6 +27,7 @@ SPMDAxisContext = _shardings.SPMDAxisContext
 check_vma = _config._check_vma
 compile_when_eager = _dispatch.simple_impl
 concrete_mesh = _mesh.get_concrete_mesh
+dce_rules = _partial_eval.dce_rules
 fancy_primitive_batchers = _batching.fancy_primitive_batchers
 is_eager = _core.trace_state_clean
 lowering_needs_devices = _dispatch.prim_requires_devices_during_lowering.add

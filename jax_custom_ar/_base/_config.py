@@ -45,6 +45,15 @@ def dependent_launch() -> bool:
     return _switch("PDL", True)
 
 
+def matmuls() -> str:
+    """When a call runs the products beside it: "on" if it can, "auto" if that gains, "off"."""
+    if _read("MATMULS") in ("", "auto"):
+        return "auto"
+    if _read("MATMULS") not in _SWITCH:
+        raise _invalid("MATMULS", "auto, or one of " + ", ".join(_SWITCH))
+    return "on" if _switch("MATMULS", True) else "off"
+
+
 def timeout() -> float:
     """Seconds that a rank waits for its peers."""
     try:

@@ -29,7 +29,9 @@ from jax_custom_ar._call._quant import FP8, NVFP4, Format, Quant
 BEFORE_RESIDUAL = ("bias", "pre_weight", "residual")  # the operands that change that result
 OPERANDS = (*BEFORE_RESIDUAL, "weight", "scale", "eps", "norm_bias")
 # The custom call's first version with each, if that is not 1.
-OPERANDS_SINCE = dict.fromkeys(("eps", "norm_input", "norm_bias", "expert_bias", "expert_ids"), 2)
+OPERANDS_SINCE = dict.fromkeys(
+    ("eps", "norm_input", "norm_bias", "expert_bias", "expert_ids", "a", "ticket"), 2
+)
 # The operands that do not reach a result, and so cannot make it vary over a mesh axis.
 UNUSED_BY = {"residual": ("weight", "norm_bias", "scale"), "norm": ("scale",)}
 

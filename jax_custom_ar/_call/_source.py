@@ -29,6 +29,7 @@ OPERANDS = (
     "shared",
     "expert_bias",
     "expert_ids",
+    "ticket",  # of the start that may have sent `x` already
 )
 _F32 = jnp.float32
 

@@ -7,18 +7,20 @@ from collections.abc import Hashable, Iterator, Sequence
 import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
-from jax_custom_ar._base import _compat
+from jax_custom_ar._base import _compat, _config
 from jax_custom_ar._base._axes import Axes
 from jax_custom_ar._call._arguments import Types
 from jax_custom_ar._call._call import Call
+from jax_custom_ar._call._seam import Seam
 from jax_custom_ar._peers import _connection, _driver, _setup
 from jax_custom_ar._planner._groups import Groups
-from jax_custom_ar._planner._route import Place, Plan, needs_links, route
+from jax_custom_ar._planner._route import Place, Plan, fits_a_start, needs_links, route
 from jax_custom_ar._planner._topology import Topology
 
 # JAX's caches are keyed on it, so a program is lowered again under another declaration.
 _declared = jax.make_user_context(None)
 _connecting = jax.make_user_context(True)
+_HOPPER = 90
 
 
 @contextlib.contextmanager
@@ -113,7 +115,44 @@ class Target:
 
     def plan(self, call: Call, operands: Types) -> Plan:
         """The plan of a call on one rank's `operands`."""
+        if isinstance(call, Seam):
+            return self._with_matmuls(call, operands)
         return route(call.request(operands), self.place(call, operands))
+
+    def _with_matmuls(self, call: Seam, operands: Types) -> Plan:
+        inner = call.inner_types(operands)
+        place = self.place(call.inner, inner)
+        plan = route(call.inner.request(inner), place)
+        reason = call.why_apart(operands) or self._why_no_products(call, plan, place)
+        return dataclasses.replace(plan, matmuls_inside=not reason, matmuls_reason=reason)
+
+    def _why_no_products(self, call: Seam, plan: Plan, place: Place) -> str:
+        gpus = [*filter(_driver.is_cuda, self._local_devices())]
+        if plan.route != "kernel":
+            return "the call is not one kernel of ours"
+        if self.awaits_partitioner(call):
+            return "mesh axes beside the call's are automatic"
+        if not gpus or not all(map(_setup.multiplies, gpus)):
+            return "ours need a Hopper GPU at hand, and driver 555"
+        if call.matmuls == "on":
+            return ""
+        if any(_driver.get().gpu(device).architecture != _HOPPER for device in gpus):
+            return "ours are tuned only for Hopper"
+        shared = place.topology is not None and place.topology.link == "shared_gpu"
+        if not _config.dependent_launch() or (shared and call.ranks.stacked is None):
+            return "ours gain by dependent launch, which is off here"
+        return ""
+
+    def sends_ahead(self, call: Call, operands: Types) -> bool:
+        """Whether a start sends `x`. It and its finish get the same answer, whatever that adds."""
+        alone, x = call.sum_alone(), {"x": operands["x"]}
+        if not self.at_hand or self.awaits_partitioner(call) or not x["x"].shape:
+            return False
+        place = self.place(alone, x)
+        plan, (rows, columns, _) = route(alone.request(x), place), alone.message(x)
+        message = dataclasses.replace(alone.request(x), rows=rows, columns=columns)
+        one_shot = plan.route == "kernel" and plan.exchange == "one_shot"
+        return one_shot and fits_a_start(message, place)
 
     def place(self, call: Call, operands: Types) -> Place:
         gpus = filter(_driver.is_cuda, self._local_devices()) if self.gpu else ()

@@ -80,6 +80,13 @@ def why_no_kernels(device: jax.Device) -> str:
     return ""
 
 
+def multiplies(device: jax.Device) -> bool:
+    """Whether a GPU that can run our kernels also has those for products."""
+    gpu = _driver.get().gpu(device)
+    with _driver.get().current(gpu):
+        return bool(_native.module.has_products(gpu.ordinal))
+
+
 def _with_deadline(action: Callable[..., Any]) -> Callable[..., Any]:
     """For driver calls that wait for the switch, and never return if its manager is broken."""
 

@@ -31,6 +31,8 @@ class Plan:
         no kernel of ours, and "empty" has nothing to compute.
       warning: the text of the `FallbackWarning` that lowering gives, if any.
       islands: the two sets of ranks that sum among themselves first, if there are such.
+      matmuls_inside: whether the call runs the products on either side of it.
+      matmuls_reason: why XLA runs them, if the call has such and does not.
     """
 
     strategy: str
@@ -41,6 +43,8 @@ class Plan:
     route: Route = "kernel"
     warning: str = ""
     islands: tuple[tuple[int, ...], ...] = ()
+    matmuls_inside: bool = False
+    matmuls_reason: str = ""
 
     @property
     def exact(self) -> bool:
@@ -50,9 +54,12 @@ class Plan:
     def __str__(self) -> str:
         variant = [self.exchange] * (self.exchange not in (self.strategy, NONE.id))
         traits = ", ".join([*variant, _exchanges.by_id(self.exchange).bits])
-        return (
+        said = [
             f"{self.strategy} ({traits}), {self.wire_bytes:,} bytes sent by a rank: {self.reason}"
-        )
+        ]
+        said += ["the matmuls run inside the call"] * self.matmuls_inside
+        said += [f"XLA runs the matmuls, since {self.matmuls_reason}"] * bool(self.matmuls_reason)
+        return "; ".join(said)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,6 +96,12 @@ def flat(request: Request) -> Request:
         shard_residual=False,
         halves="both",
     )
+
+
+def fits_a_start(request: Request, place: Place) -> bool:
+    """Whether the channel of starts holds all ranks' rows; see ffi/shared/workspace_layout.h."""
+    room = (place.workspace_bytes - (256 << 10)) // 128 * 3 - 2048
+    return (request.world or 1) * request.rows * -(-request.row_bytes // 1024) * 1024 <= room
 
 
 def needs_links(request: Request, place: Place) -> bool:

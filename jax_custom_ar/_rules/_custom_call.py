@@ -23,7 +23,7 @@ MAX_COLUMNS = 1 << 28
 _ENCODINGS: dict[type, Any] = {bool: np.int64, int: np.int64, float: np.float32, str: str}
 
 
-def _describe(call: Call, operands: Types, exchange: str) -> str:
+def describe(call: Call, operands: Types, exchange: str) -> str:
     """The call in words, for error messages."""
     shape = ",".join(map(str, call.source.shape(operands)))
     quant = f", {call.quant.kind}" if call.quant else ""
@@ -70,8 +70,12 @@ def custom_call(
     group: str,
     attributes: dict[str, Any],
     scratch: Shape | None = None,
+    own: Types | None = None,
 ) -> Sequence[Any]:
-    """Adds the buffers and attributes that every call has, and returns `call.results`."""
+    """Adds the buffers and attributes that every call has, and returns `call.results`.
+
+    `scratch` and `own` are further results, which only the call itself reads.
+    """
     names, avals_in, args = list(call.operands), list(ctx.avals_in), list(args)
     results, avals_out, stacked = list(call.results), list(ctx.avals_out), call.ranks.stacked
     if group and stacked is None:
@@ -81,17 +85,40 @@ def custom_call(
     if scratch:
         results.append("scratch")
         avals_out.append(jax.core.ShapedArray(scratch, np.float32))
+    results += own or ()
+    avals_out += (own or {}).values()
     aliases = {}
     if call.in_place and "residual" in names and (stacked is None or "residual" in stacked):
         aliases[names.index("residual")] = results.index("residual")
 
     attributes = attributes | call.ranks.attributes()
     attributes |= {"operands": " ".join(names), "results": " ".join(results), "group": group}
-    rule = jax.ffi.ffi_lowering(_native.TARGET, operand_output_aliases=aliases)
-    values = rule(
-        ctx.replace(avals_in=avals_in, avals_out=avals_out), *args, **versioned(attributes, names)
+    rule = jax.ffi.ffi_lowering(
+        _native.TARGET, operand_output_aliases=aliases, has_side_effect="ticket" in names
     )
+    attributes = versioned(attributes, names + results)
+    values = rule(ctx.replace(avals_in=avals_in, avals_out=avals_out), *args, **attributes)
     return list(values)[: len(call.results)]
+
+
+def attributes_of(call: Call, operands: Types, plan: Plan, group: str) -> dict[str, Any]:
+    """Those of the message, the exchange and the epilogue, for one rank's `operands`."""
+    rows, length, run_rows = call.message(operands)
+    exchange = "finish" if "ticket" in operands else plan.exchange
+    keeps_rows = call.keeps_rows or "ticket" in operands or (group and call.ranks.has_owners)
+    columns = length if keeps_rows else 0
+    if columns > MAX_COLUMNS:
+        raise ValueError(f"x has {columns} columns; on a GPU a row has at most {MAX_COLUMNS}")
+    return {
+        "call": describe(call, operands, exchange),
+        "elements": rows * length,
+        "columns": columns,
+        "run_rows": Since(2, run_rows if group else 0, 0),
+        "exchange": exchange,
+        "second_island": sum(1 << rank for island in plan.islands[1:] for rank in island),
+        **call.source.attributes(),
+        **(call.epilogue or Epilogue()).attributes(columns),
+    }
 
 
 def emit(
@@ -99,18 +126,6 @@ def emit(
 ) -> Sequence[Any]:
     """Emits the custom call for one array."""
     operands = call.one_rank(dict(zip(call.operands, ctx.avals_in, strict=True)))
-    rows, length, run_rows = call.message(operands)
-    columns = length if call.keeps_rows or (group and call.ranks.has_owners) else 0
-    if columns > MAX_COLUMNS:
-        raise ValueError(f"x has {columns} columns; on a GPU a row has at most {MAX_COLUMNS}")
-    attributes = {
-        "call": _describe(call, operands, plan.exchange),
-        "elements": rows * length,
-        "columns": columns,
-        "run_rows": Since(2, run_rows if group else 0, 0),
-        "exchange": plan.exchange,
-        "second_island": sum(1 << rank for island in plan.islands[1:] for rank in island),
-        **call.source.attributes(),
-        **(call.epilogue or Epilogue()).attributes(columns),
-    }
-    return custom_call(ctx, args, call, group, attributes, call.scratch(rows, columns))
+    attributes = attributes_of(call, operands, plan, group)
+    scratch = call.scratch(*call.message(operands)[:2])
+    return custom_call(ctx, args, call, group, attributes, scratch)

@@ -1,0 +1,102 @@
+"""A call together with the product that makes its input, and those that read its norm."""
+
+import dataclasses
+import math
+from typing import Any, Self
+
+import jax
+from jax import lax
+
+from jax_custom_ar._base import _config
+from jax_custom_ar._call import _epilogue
+from jax_custom_ar._call._arguments import Since, Types, pick
+from jax_custom_ar._call._call import Call
+from jax_custom_ar._planner import _products
+
+_NEXT = "next_weight"
+
+
+def product(a: jax.Array, w: jax.Array, transposed: bool) -> jax.Array:
+    return lax.dot_general(a, w, (((a.ndim - 1,), (int(transposed),)), ((), ())))
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Seam(Call):
+    """The operands "a" and "w" stand for "x". Each "next_weighti" has the result "producti".
+
+    Attributes:
+      w_transposed: whether that is `[h, k]`.
+      next_transposed: whether each of those is `[n, h]`.
+      matmuls: JAX_CUSTOM_AR_MATMULS.
+    """
+
+    w_transposed: bool = False
+    next_transposed: bool = False
+    matmuls: str = "auto"
+
+    @classmethod
+    def around(cls, call: Call, w_transposed: bool, next_transposed: bool) -> Self:
+        flags: dict[str, Any] = {"w_transposed": w_transposed, "next_transposed": next_transposed}
+        return cls(**vars(call) | flags, matmuls=_config.matmuls())
+
+    @staticmethod
+    def named(weights: Any) -> dict[str, Any]:
+        return {f"{_NEXT}{i}": weight for i, weight in enumerate(weights)}
+
+    def of(self, operands: Types) -> Self:
+        return self.replace(operands=tuple(operands))
+
+    def __repr__(self) -> str:
+        return f"Seam{super().__repr__(), self.w_transposed, self.next_transposed, self.matmuls}"
+
+    @property
+    def name(self) -> str:
+        return f"matmul_{super().name}"
+
+    @property
+    def products(self) -> dict[str, str]:
+        """The result of each weight that follows."""
+        return {n: n.replace(_NEXT, "product") for n in self.operands if n.startswith(_NEXT)}
+
+    @property
+    def inner(self) -> Call:
+        """The call between the products."""
+        call = Call(**{field.name: getattr(self, field.name) for field in dataclasses.fields(Call)})
+        return call.of(dict.fromkeys(("x", *self.operands)))
+
+    @property
+    def results(self) -> tuple[str, ...]:
+        return (*self.inner.results, *self.products.values())
+
+    def single(self) -> list[str]:
+        """The results that are the same for all ranks of a launch, and so are made once."""
+        if (stacked := self.ranks.stacked) is None:
+            return []
+        x = ["x"] * {"a", "w"}.isdisjoint(stacked)
+        return x + [*self.products.values()] * self.products.keys().isdisjoint(stacked)
+
+    def inner_types(self, operands: Types) -> dict[str, Any]:
+        """The operands of `inner`, from one rank's own."""
+        a, hidden = operands["a"], operands["w"].shape[not self.w_transposed]
+        x = jax.ShapeDtypeStruct((*a.shape[:-1], hidden), a.dtype)
+        return {"x": x} | pick(operands, *_epilogue.OPERANDS)
+
+    def why_apart(self, operands: Types) -> str:
+        """Why XLA runs the products of a rank's `operands` on any GPU, or nothing."""
+        assert self.epilogue is not None
+        if self.matmuls == "off":
+            return "JAX_CUSTOM_AR_MATMULS is off"
+        if self.quant or self.epilogue.wide_norm or self.ranks.has_owners:
+            return "the call has a quantiser, a float32 norm or a sharded residual"
+        a, hidden = operands["a"], operands["w"].shape[not self.w_transposed]
+        columns = [operands[name].shape[not self.next_transposed] for name in self.products]
+        sizes = a.shape[-1], hidden, columns
+        reason = _products.why_no_kernel(math.prod(a.shape[:-1]), a.dtype.itemsize, *sizes)
+        return reason or ("" if self.matmuls == "on" else _products.why_no_gain(*sizes))
+
+    def attributes(self) -> dict[str, Any]:
+        return {
+            "w_transposed": Since(2, self.w_transposed, False),
+            "next_transposed": Since(2, self.next_transposed, False),
+            "single": Since(2, " ".join(self.single()), ""),
+        }

@@ -1,0 +1,40 @@
+"""Whether the products on either side of a call run inside it."""
+
+from collections.abc import Sequence
+
+# Those of ffi/shared/product_params.h.
+MOST_ROWS, MOST_WEIGHTS = 16, 4
+_DEPTH_UNIT, _COLUMN_UNIT, _MOST_SIZE = 64, 8, 1 << 20
+
+# The rest bound what has been measured to gain, on Hopper.
+FEWEST_BYTES = 1 << 20
+_MOST_COLUMNS = 16384  # beyond which a product's blocks would take turns on the multiprocessors
+
+
+def why_no_kernel(rows: int, itemsize: int, depth: int, hidden: int, columns: Sequence[int]) -> str:
+    """Why no kernel takes `[rows, depth] @ [depth, hidden]` and then `[hidden, columns]`."""
+    sizes = (rows, depth, hidden, *columns)
+    if not all(isinstance(size, int) and 0 < size <= _MOST_SIZE for size in sizes):
+        return f"a size is symbolic, 0 or over {_MOST_SIZE}"
+    if itemsize != 2:
+        return "ours are in bfloat16 or float16"
+    if rows > MOST_ROWS:
+        return f"there are {rows} rows, and ours take up to {MOST_ROWS}"
+    if len(columns) > MOST_WEIGHTS:
+        return f"{len(columns)} weights follow, and a call takes up to {MOST_WEIGHTS}"
+    if depth % _DEPTH_UNIT or hidden % _DEPTH_UNIT or any(n % _COLUMN_UNIT for n in columns):
+        return (
+            f"ours sum a multiple of {_DEPTH_UNIT} terms, for a multiple of {_COLUMN_UNIT} columns"
+        )
+    return ""
+
+
+def why_no_gain(depth: int, hidden: int, columns: Sequence[int]) -> str:
+    """Why XLA's products are the better choice, where our kernels could run."""
+    if not columns:
+        return "no product follows, to load its weights during the exchange"
+    if 2 * hidden * min(depth, sum(columns)) < FEWEST_BYTES:
+        return "a weight is under 1 MiB"
+    if max(hidden, sum(columns)) > _MOST_COLUMNS:
+        return f"a product has over {_MOST_COLUMNS} columns"
+    return ""

@@ -1,0 +1,88 @@
+"""The primitive of a call with its products. Off the kernels it is those steps, one by one."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import mlir
+
+from jax_custom_ar._base import _compat
+from jax_custom_ar._call import _epilogue
+from jax_custom_ar._call._arguments import Arrays, pick
+from jax_custom_ar._call._seam import Seam, product
+from jax_custom_ar._rules import _composite, _custom_call, _lowering, _sharding
+from jax_custom_ar._rules._dispatch import dispatch, mixes_axes
+from jax_custom_ar._rules._in_steps import over_stacked_ranks
+from jax_custom_ar._rules._transposes import fan_out, varying
+
+
+def bind(call: Seam, operands: Arrays) -> Arrays:
+    call = call.of(operands)
+    call.inner.result_types(call.inner_types(call.one_rank(operands)))
+    apply = _seam_p.bind
+    if mixes_axes(call) or _sharding.mesh_of(operands).explicit_axes:
+        apply = _in_steps
+    return dict(zip(call.results, apply(*operands.values(), call=call), strict=True))
+
+
+def _on_one_rank(call: Seam, operands: Arrays) -> Arrays:
+    x = product(operands["a"], operands["w"], call.w_transposed)
+    results = {"residual": x} | dispatch(call.inner, {"x": x} | pick(operands, *_epilogue.OPERANDS))
+    weights, norm = pick(operands, *call.products), results.get("norm", x)
+    if call.axes and weights and all({*call.axes} <= varying(w) for w in weights.values()):
+        norm = fan_out(call.inner, norm)
+    products = {
+        call.products[n]: product(norm, w, call.next_transposed) for n, w in weights.items()
+    }
+    return pick(results | products, *call.results)
+
+
+def _in_steps(*arrays: jax.Array, call: Seam) -> list[jax.Array]:
+    operands = dict(zip(call.operands, arrays, strict=True))
+    if call.ranks.stacked is None:
+        return [*_on_one_rank(call, operands).values()]
+    results = over_stacked_ranks(call, _on_one_rank, operands)
+    return [results[name][0] if name in call.single() else results[name] for name in call.results]
+
+
+def _types(*avals: Any, call: Seam) -> tuple[list[Any], set[Any]]:
+    traced = jax.make_jaxpr(functools.partial(_in_steps, call=call))(*avals)
+    return traced.out_avals, {_compat.NamedAxisEffect(axis) for axis in call.axes}
+
+
+def _batch(axis: Any, args: Sequence[jax.Array], dims: Sequence[int | None], *, call: Seam) -> Any:
+    if axis.name not in call.axes:
+        return _batch_of_calls(axis, args, dims, call=call)
+    operands = dict(zip(call.operands, args, strict=True))
+    pairs = zip(call.operands, dims, strict=True)
+    batched = {n: jnp.moveaxis(operands[n], dim, 0) for n, dim in pairs if dim is not None}
+    call = call.across(axes=(), stacked=tuple(batched), stands_in=False)
+    results = bind(call, operands | batched)
+    return [*results.values()], [None if name in call.single() else 0 for name in results]
+
+
+def _lower(gpu: bool, ctx: mlir.LoweringRuleContext, *args: Any, call: Seam) -> Sequence[Any]:
+    target = _lowering.target_of(ctx, gpu)
+    operands = call.one_rank(dict(zip(call.operands, ctx.avals_in, strict=True)))
+    plan = target.plan(call, operands)
+    if not plan.matmuls_inside:
+        steps = functools.partial(_in_steps, call=call)
+        return mlir.lower_fun(steps, multiple_results=True)(ctx, *args)
+    group, inner = _lowering.group_of(call, target), call.inner_types(operands)
+    attributes = _custom_call.attributes_of(call.inner, inner, plan, group) | call.attributes()
+    attributes["call"] = f"{1 + len(call.products)} matmuls and {attributes['call']}"
+    x = inner["x"]
+    copies = () if call.ranks.stacked is None or "x" in call.single() else (call.ranks.world,)
+    own = {"x": jax.core.ShapedArray((*copies, *x.shape), x.dtype)}
+    scratch = call.scratch(x.size // x.shape[-1], x.shape[-1])
+    return _custom_call.custom_call(ctx, args, call, group, attributes, scratch, own)
+
+
+_seam_p = _composite.primitive("matmul_and_norm", _in_steps)
+_seam_p.def_effectful_abstract_eval(_types)
+_batch_of_calls = _compat.fancy_primitive_batchers[_seam_p]
+_compat.fancy_primitive_batchers[_seam_p] = _batch
+_compat.compile_when_eager(_seam_p)
+_lowering.define(_seam_p, _lower)
