@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -40,6 +40,11 @@ class Job:
     keep_norm: bool
     training: bool
     lossless: bool = False
+
+
+def scoped(scope: str, call: Callable[..., Any], *args: Any) -> Any:
+    with jax.named_scope(scope):
+        return call(*args)
 
 
 def by_term(chain: Chain, values: Sequence[Any]) -> tuple[list[list[Any]], dict[str, Any]]:

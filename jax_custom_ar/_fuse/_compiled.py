@@ -30,6 +30,7 @@ class Collective:
     type: str
     name: str
     source: str
+    matmuls: int = 0  # that run inside it
 
     @property
     def is_sum(self) -> bool:
@@ -72,7 +73,11 @@ def collectives(text: str) -> list[Collective]:
             # Off GPUs our call gathers the ranks' parts. XLA spells its own gathers with a hyphen.
             stands_in = SCOPE_PATTERN.search(name) and re.match(r"\s*(ROOT )?%all_gather", line)
             kind = "ours" if stands_in else match["kind"] or "ours"
-            found.append(Collective(kind, readable(match["type"] or ""), name, source(line)))
+            inside = re.search(r'"(\d) matmuls and ', line)
+            matmuls = int(inside[1]) if inside else 0
+            found.append(
+                Collective(kind, readable(match["type"] or ""), name, source(line), matmuls)
+            )
     return found
 
 

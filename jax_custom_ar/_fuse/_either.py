@@ -20,6 +20,7 @@ from jax_custom_ar._call._collective import Collective, default_strategy
 from jax_custom_ar._fuse import _placement
 from jax_custom_ar._fuse._asking import Answer, Outputs
 from jax_custom_ar._fuse._calls import Job
+from jax_custom_ar._fuse._placement import Placement
 from jax_custom_ar._fuse.ir._graph import Miss
 from jax_custom_ar._fuse.match import _split
 from jax_custom_ar._fuse.match._chain import Chain
@@ -55,23 +56,31 @@ class Either:
     def decline(self, miss: Miss) -> None:
         self.tell(miss)
 
-    def answer(self, sizes: _split.Sizes, layouts: list[Layout | None]) -> Answer:
+    def placed(self, sizes: _split.Sizes, layouts: list[Layout | None]) -> list[Placement]:
         job = self.job
         old, end = len(job.bundle.results), len(layouts) - len(self.gathered)
         stored = dict(zip(self.gathered, layouts[end:], strict=True))
         found = [stored.get(index, layout) for index, layout in enumerate(layouts[old:end])]
+        return _placement.place_all(job.bundle, found, layouts[:old], sizes, job.strategy)
+
+    def answer(self, sizes: _split.Sizes, layouts: list[Layout | None]) -> Answer:
         try:
-            placed = _placement.place_all(job.bundle, found, layouts[:old], sizes, job.strategy)
+            placed = self.placed(sizes, layouts)
         except Miss as miss:
             self.decline(miss)
             return [index for index, _ in self.outputs]
         self.tell(placed)
+        return self.blocks(placed)
+
+    def blocks(self, placed: list[Placement]) -> _partitioner.Blocks:
+        job, old = self.job, len(self.job.bundle.results)
+        end = old + len(job.bundle.values)
 
         def on_device(*blocks: jax.Array) -> list[Any]:
             found = _placement.on_device(job, placed, *blocks[old:end])
             return [found[index] for index, _ in self.outputs]
 
-        taken = [*[None] * old, *_placement.of_values(placed), *[None] * len(stored)]
+        taken = [*[None] * old, *_placement.of_values(placed), *[None] * len(self.gathered)]
         given = _placement.of_results(placed)
         return _partitioner.Blocks(on_device, taken, [given[index] for index, _ in self.outputs])
 

@@ -24,6 +24,7 @@ class Site:
       reason: why it was not fused, or else why any part of its chain was left as it was.
       exchanged_by: "ours" for a call of this library, with a norm or without, and "xla" otherwise.
       before_norm: whether a norm, or nearly one, was seen to follow it.
+      matmuls: how many products run inside the call: the one that is summed, and those that follow.
     """
 
     source: str
@@ -32,10 +33,12 @@ class Site:
     reason: str = ""
     exchanged_by: Literal["ours", "xla"] = "xla"
     before_norm: bool = False
+    matmuls: int = 0
 
     def __str__(self) -> str:
         alone = "all_reduce alone" if self.exchanged_by == "ours" and not self.steps else ""
-        outcome = "; ".join(filter(None, (" -> ".join(self.steps), alone, self.reason)))
+        inside = f"{self.matmuls} matmuls run inside the call" * bool(self.matmuls)
+        outcome = "; ".join(filter(None, (" -> ".join(self.steps), alone, inside, self.reason)))
         return f"{self.source}, {self.operand}: {outcome}"
 
 
@@ -65,13 +68,17 @@ class Report:
         sums = [collective for collective in compiled if collective.is_sum]
         scopes = {s for c in sums for s in SCOPE_PATTERN.findall(c.name)}
         ours = {finding.scope for finding in findings if finding.state == "ours"}
+        matmuls = {
+            s: c.matmuls for c in compiled if c.matmuls for s in SCOPE_PATTERN.findall(c.name)
+        }
         sites = []
         for f in findings:
             if f.state == "ours":
                 by_plan = f.scope in scopes
                 reason = "; ".join(filter(None, (f.reason, _BY_PLAN * by_plan)))
                 by: Literal["ours", "xla"] = "xla" if by_plan else "ours"
-                sites.append(Site(f.source, f.operand, f.steps, reason, by, f.near))
+                inside = matmuls.get(f.scope, 0)
+                sites.append(Site(f.source, f.operand, f.steps, reason, by, f.near, inside))
             elif f.written:
                 sites.append(Site(f.source, f.operand, (), f.reason, before_norm=f.near))
         written = {finding.source for finding in findings if finding.written}

@@ -31,6 +31,7 @@ from jax_custom_ar._fuse.match._chain import Chain
 from jax_custom_ar._fuse.match._chains import Why, find_chains
 from jax_custom_ar._fuse.match._lone import find_lone_sums
 from jax_custom_ar._fuse.match._norms import find_norms
+from jax_custom_ar._fuse.match._products import stored
 from jax_custom_ar._fuse.match._sums import is_sum
 
 # The parameters that hold the jaxprs of each primitive that is entered as it stands.
@@ -245,7 +246,8 @@ class Rewriter:
             program = with_our_backward_sums(
                 program, {*norms, *carried_norms}, axes, self._strategy
             )
-        swaps = {s: [self._shard_map(s, found)] for s in program.steps if s.name == "shard_map"}
+        graph, maps = Graph(program), [s for s in program.steps if s.name == "shard_map"]
+        swaps = {step: [self._shard_map(graph, step, found)] for step in maps}
         found.program = _swapped(program, swaps)
         return found
 
@@ -259,12 +261,13 @@ class Rewriter:
                 return False
         return True
 
-    def _shard_map(self, step: Step, outer: Rewritten) -> Step:
+    def _shard_map(self, graph: Graph, step: Step, outer: Rewritten) -> Step:
         if step.body is None and not may_sum(step.eqn):
             return step
-        body = self._fuse(
-            self._enter_all(_shard_maps.body_of(step, self._training)), "its shard_map"
-        )
+        inner = _shard_maps.body_of(step, self._training)
+        pairs = zip(inner.inputs, step.inputs, strict=True)
+        inner = inner.replace(made=frozenset(v for v, value in pairs if not stored(graph, value)))
+        body = self._fuse(self._enter_all(inner), "its shard_map")
         outer.include(body)
         if step.body is None and not body.chains:
             return step

@@ -93,7 +93,8 @@ class Scan:
     def body(self) -> Program:
         inputs = (*self.constants, *(carry.input for carry in self.carries), *self.slices)
         outputs = (*(carry.output for carry in self.carries), *self.stacked.values())
-        return Program(inputs, self.steps, outputs, self.known, loops=True).pruned()
+        made = frozenset(self.slices)
+        return Program(inputs, self.steps, outputs, self.known, loops=True, made=made).pruned()
 
     def without_unused(self, used: set[Var]) -> "Scan":
         """Without the carries that neither the body nor `used`, outside it, needs."""

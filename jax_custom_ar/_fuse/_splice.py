@@ -15,17 +15,13 @@ from jax_custom_ar._fuse import _calls, _placement, _whole_arrays
 from jax_custom_ar._fuse._either import Either
 from jax_custom_ar._fuse._findings import Findings
 from jax_custom_ar._fuse._gathers import with_one_gather
+from jax_custom_ar._fuse._next_products import Spliced, with_next_products
 from jax_custom_ar._fuse.ir._graph import Graph, is_rounding, with_whole_columns
 from jax_custom_ar._fuse.ir._program import Program, Step, Value
 from jax_custom_ar._fuse.match import _split
 from jax_custom_ar._fuse.match._bundles import Bundle
 from jax_custom_ar._rules._dispatch import dispatch
 from jax_custom_ar._rules._transposes import retype
-
-
-def _scoped(scope: str, call: Callable[..., Any], *args: Any) -> Any:
-    with jax.named_scope(scope):
-        return call(*args)
 
 
 @dataclasses.dataclass
@@ -42,6 +38,7 @@ class Splice:
     training: bool
     twins: dict[Var, Var]
     _weights: dict[Var, Var] = dataclasses.field(default_factory=dict)  # with whole columns
+    _spliced: dict[Step, Spliced] = dataclasses.field(default_factory=dict)
 
     def program(self) -> Program:
         chains = [chain for bundle in self.bundles for chain in bundle.chains]
@@ -53,7 +50,8 @@ class Splice:
                     self.twins[var] = Var(with_whole_columns(var.aval))
         # A first pass, with every result, shows which of them anything reads.
         used = self._with_calls(lambda _: True).used()
-        return self._with_calls(used.__contains__)
+        self._spliced.clear()
+        return with_next_products(self._with_calls(used.__contains__), self.graph, self._spliced)
 
     def _with_calls(self, wanted: Callable[[Var], bool]) -> Program:
         """Each call goes where its residual was made, after what its operands still need."""
@@ -109,6 +107,7 @@ class Splice:
         keep_norm = any(bundle.results[index] in first.norms for index, _ in places)
         job = _calls.Job(bundle, self.strategy, keep_norm, self.training)
         inputs, results = self._inputs(bundle), tuple(outputs)
+        spliced = Spliced(job, places, findings.scope)
         call: Callable[..., Any]
         if first.written:
             inputs = [
@@ -125,13 +124,16 @@ class Splice:
             original = self._original(bundle)
             call = partial(_whole_arrays.on_automatic_axes, either, original)
             inputs += [*stored.values(), *original.inputs]
+            spliced = dataclasses.replace(spliced, either=(either, original))
         else:
             placed = _placement.by_types(bundle, self.strategy, self.twins)
             call = partial(_whole_arrays.on_explicit_axes, job, placed, places)
+            spliced = dataclasses.replace(spliced, placed=placed)
         like = bundle.anchor(self.graph).from_line_of(first.terms[-1].step)
-        return Step(
-            like.eqn, (*inputs,), results, like.checkpoints, partial(_scoped, findings.scope, call)
-        )
+        call = partial(_calls.scoped, findings.scope, call)
+        step = Step(like.eqn, (*inputs,), results, like.checkpoints, call)
+        self._spliced[step] = spliced
+        return step
 
 
 def _gather_as(step: Step, strategy: str, scope: str, x: jax.Array) -> list[jax.Array]:

@@ -6,7 +6,7 @@ slices of those, and each has a *twin* with whole columns for the next product o
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax import lax
@@ -50,8 +50,22 @@ def on_blocks(
         )(*(_sharding.reshard(a, mesh, s) for a, s in zip(arrays, in_specs, strict=True)))
 
 
+class More(NamedTuple):
+    """More work for a call's devices. `function` takes and gives the call's blocks first."""
+
+    function: Callable[..., Sequence[Any]] | None = None
+    arrays: Sequence[Any] = ()
+    taken: Sequence[Layout] = ()
+    given: Sequence[Layout] = ()
+    avals: Sequence[Any] = ()
+
+
 def on_explicit_axes(
-    job: _calls.Job, placed: Sequence[_placement.Placement], outputs: Outputs, *values: Any
+    job: _calls.Job,
+    placed: Sequence[_placement.Placement],
+    outputs: Outputs,
+    *values: Any,
+    more: More = More(),  # noqa: B008
 ) -> list[jax.Array]:
     bundle, layouts = job.bundle, _placement.of_results(placed)
     mesh = bundle.results[0].aval.sharding.mesh  # type: ignore[attr-defined]
@@ -60,23 +74,33 @@ def on_explicit_axes(
         found = _placement.on_device(job, placed, *blocks)
         return [found[index] for index, _ in outputs]
 
-    taken, given = _placement.of_values(placed), [layouts[index] for index, _ in outputs]
-    found = on_blocks(on_device, mesh, taken, given, _calls.prepared(bundle, values))
-    avals: list[Any] = [bundle.results[index].aval for index, _ in outputs]
-    return [
-        _sharding.reshard(array, mesh, (with_whole_columns(aval) if whole else aval).sharding.spec)
-        for array, aval, (_, whole) in zip(found, avals, outputs, strict=True)
+    taken = [*_placement.of_values(placed), *more.taken]
+    given = [*(layouts[index] for index, _ in outputs), *more.given]
+    arrays = [*_calls.prepared(bundle, values), *more.arrays]
+    found = on_blocks(more.function or on_device, mesh, taken, given, arrays)
+    own = ((bundle.results[index].aval, whole) for index, whole in outputs)
+    avals: list[Any] = [
+        *(with_whole_columns(aval) if whole else aval for aval, whole in own),
+        *more.avals,
     ]
+    pairs = zip(found, avals, strict=True)
+    return [_sharding.reshard(array, mesh, aval.sharding.spec) for array, aval in pairs]
 
 
-def on_automatic_axes(either: Either, original: Program, *args: Any) -> Any:
+def operands_of(either: Either, original: Program, *args: Any) -> list[Any]:
     """`args` are the bundle's values, the weights as stored, and the inputs of `original`."""
     bundle = either.job.bundle
     own, count = len(bundle.values), len(bundle.values) + len(either.gathered)
+    old = run(original, *args[count:])
+    return [*old, *_calls.prepared(bundle, args[:own]), *args[own:count]]
+
+
+def on_automatic_axes(either: Either, original: Program, *args: Any) -> Any:
+    bundle = either.job.bundle
+    count = len(bundle.values) + len(either.gathered)
 
     def chosen(*args: Any) -> list[Any]:
-        old = run(original, *args[count:])
-        return ask(either, *old, *_calls.prepared(bundle, args[:own]), *args[own:count])
+        return ask(either, *operands_of(either, original, *args))
 
     def differentiable(*args: Any) -> list[Any]:
         # The old chain's derivative, taken at the new values so that the old sums stay dead.

@@ -82,7 +82,8 @@ class Step:
 class Program:
     """`spread` gives the manual axes over which an input may differ, where that is known.
 
-    `loops` says whether it is a scan's body.
+    `loops` says whether it is a scan's body. `made` are the inputs that are known to be no stored
+    array, as a scan's slices are.
     """
 
     inputs: tuple[Var, ...]
@@ -91,6 +92,7 @@ class Program:
     constants: dict[Var, Any]
     spread: dict[Var, frozenset[Any]] = dataclasses.field(default_factory=dict)
     loops: bool = False
+    made: frozenset[Var] = frozenset()
 
     def replace(self, **changes: Any) -> "Program":
         return dataclasses.replace(self, **changes)
