@@ -47,11 +47,12 @@ def soak(group, calls, seed=0, programs=10, rounds=4, repeats=8, most_elements=1
         first = mix.pop(index // 2 % len(mix))
         mix = [first, *rng.sample(mix, len(mix))]
         draws = [Draw.random(rng, r.strategy, r.sharded, most_elements) for r in mix]
+        draws += Draw.overlapping(rng, most_elements)
         fn = program_of(draws, rounds, repeats)
         lowered.append(routes.lower_for(group, mix, fn, (state, ()), donate_argnums=0))
     with ThreadPoolExecutor(4) as pool:
         compiled = list(pool.map(lambda program: program.compile(), lowered))
-    each = rounds * repeats * len(mix)
+    each = rounds * repeats * len(draws)
     runs = max(-(-calls // each), 2 * programs)
 
     started = time.monotonic()
@@ -72,7 +73,7 @@ def soak(group, calls, seed=0, programs=10, rounds=4, repeats=8, most_elements=1
     growth = {name: value - settled[name] for name, value in memory_in_use().items()}
     assert all(growth[name] <= SLACK[name] for name in SLACK), f"memory grew: {growth}"
     return (
-        f"{runs * each:,} calls of {programs * len(mix)} kinds on {group.world} ranks in "
+        f"{runs * each:,} calls of {programs * len(draws)} kinds on {group.world} ranks in "
         f"{time.monotonic() - started:.1f} s: none wrong, no timeout; growth {growth}"
     )
 
@@ -100,6 +101,7 @@ def main():
         return int(any(result.returncode for result in results))
 
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    os.environ.setdefault("JAX_CUSTOM_AR_MATMULS", "on")
     if options.ranks == "devices":
         jax.config.update("jax_num_cpu_devices", options.world)
     way = scenarios.begin(options.kernels, options.ranks)

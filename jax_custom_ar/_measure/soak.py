@@ -32,13 +32,21 @@ def busy(value: jax.Array, rounds: Any) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class Draw:
-    """`kind` is "sum", "norm", "fp8", or "halves" for a reduce-scatter and an all-gather."""
+    """`kind` is "sum", "norm", "fp8", "halves" for a reduce-scatter and an all-gather, "pair" for a
+    start and its finish, or "matmuls" for a norm with a product on either side."""
 
     strategy: str
     sharded: bool
     shape: tuple[int, int]
     dtype: str
     kind: str
+
+    @classmethod
+    def overlapping(cls, rng: random.Random, most_elements: int) -> list[Self]:
+        """The two kinds that run beside other work."""
+        pair = dataclasses.replace(cls.random(rng, "one_shot", False, most_elements), kind="pair")
+        shape = rng.randint(1, 16), 1024 if most_elements >= 16 * 1024 else 64
+        return [pair, cls("one_shot", False, shape, rng.choice(("bfloat16", "float16")), "matmuls")]
 
     @classmethod
     def random(cls, rng: random.Random, strategy: str, sharded: bool, most_elements: int) -> Self:
@@ -77,6 +85,15 @@ class Draw:
             how: dict[str, Any] = {"tiled": True, "strategy": self.strategy}
             share = car.reduce_scatter(jnp.pad(x, ((0, -rows % world), (0, 0))), AXIS, **how)
             return differs(car.all_gather(share, AXIS, **how)[:rows], signs() * total)
+        if self.kind == "pair":
+            pending, own = car.all_reduce_start(x, AXIS, before=x, strategy=self.strategy)
+            return differs(car.all_reduce_finish(pending, after=-own), signs() * total)
+        if self.kind == "matmuls":
+            mirror = jnp.eye(columns, dtype=self.dtype)[::-1]
+            between, product = car.matmul_all_reduce_rms_norm(
+                x, mirror, AXIS, then=mirror, strategy=self.strategy, eps=0.0
+            )
+            return differs(product, signs()) | differs(between.residual, signs()[:, ::-1] * total)
         quant = car.FP8(0.5) if self.kind == "fp8" else None
         out: Any = car.all_reduce_rms_norm(
             x, AXIS, strategy=self.strategy, shard_residual=self.sharded, eps=0.0, quant=quant

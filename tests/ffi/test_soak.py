@@ -11,8 +11,9 @@ TINY = {"programs": 2, "rounds": 1, "repeats": 1, "most_elements": 4096}
 
 
 @pytest.mark.needs(kernels=routes.KERNELS, ranks="vmap")
-def test_a_short_soak_passes(ranks):
-    assert soak.soak(routes.connect(ranks), 25, **TINY).startswith("25 calls of 10 kinds")
+def test_a_short_soak_passes(ranks, monkeypatch):
+    monkeypatch.setenv("JAX_CUSTOM_AR_MATMULS", "on")
+    assert soak.soak(routes.connect(ranks), 35, **TINY).startswith("35 calls of 14 kinds")
 
 
 @pytest.mark.needs(kernels="emulated", ranks="vmap")

@@ -171,12 +171,13 @@ def _soak(order: Order) -> Answer:
     for _ in range(1 if order.quick else 4):
         mix = rng.sample(routes, len(routes))
         draws = [soak.Draw.random(rng, *route, most_elements) for route in mix]
+        draws += soak.Draw.overlapping(rng, most_elements) if ("one_shot", False) in routes else []
         program = soak.program_of(draws, rounds, repeats)
         programs.append(jax.jit(ranks.map(lambda counts, _, run=program: run(*counts))))  # type: ignore[misc]
     calls = _QUICK_SOAK_CALLS if order.quick else _SOAK_CALLS
     with ranks.connect(multicast=_needs_multicast(order.exchanges)):
         counts = ranks.put((np.zeros(ranks.world, np.uint32), np.zeros(ranks.world, np.float32)))
-        for run in range(-(-calls // (rounds * repeats * len(routes)))):
+        for run in range(-(-calls // (rounds * repeats * len(draws)))):
             counts = programs[run % len(programs)](counts, None)
         made, wrong = (int(max(ranks.fetch(count).values())) for count in counts)
     return Answer("failed" if wrong else "passed", f"{wrong} of {made:,} calls were wrong")
