@@ -5,10 +5,13 @@ import json
 import os
 import types
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from benchmarks import backward, collectives, decode_step, layer, projection, targets
+from benchmarks import backward, collectives, decode_step, projection, targets
+from benchmarks.layer import __main__ as layer
 from jax_custom_ar._measure import chains, other_calls, timing
 from jax_custom_ar._measure.chains import Contender
 from jax_custom_ar._measure.ranks import Ranks
@@ -118,15 +121,24 @@ def test_the_decode_step_compares_three_forms(tmp_path):
     assert "all-reduce" not in forms["fused"]["launches"]
 
 
-@pytest.mark.parametrize("module", [backward, layer], ids=lambda module: module.__name__)
-def test_whole_programs_are_checked_before_they_are_timed(module, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("module", "forms", "ours", "more"),
+    [
+        (backward, backward.NORMS, "ours", []),
+        (layer, layer.forms.FORMS, layer.EXCHANGE_INSIDE, ["--overlap"]),
+    ],
+    ids=["backward", "layer"],
+)
+def test_whole_programs_are_checked_before_they_are_timed(
+    module, forms, ours, more, tmp_path, monkeypatch
+):
     path, words = tmp_path / "times.json", ["--tiny", "--rows=2", "--rounds=1"]
-    module.main([*words, f"--json={path}"])
+    module.main([*words, *more, f"--json={path}"])
     (case,) = json.loads(path.read_text())["cases"]
-    assert list(case["times"]) == list(module.NORMS)
+    assert list(case["times"]) == list(forms)
 
-    ours = next(name for name, norm in module.NORMS.items() if norm is module.programs.our_norm)
-    monkeypatch.setitem(module.NORMS, ours, lambda x, r, w: module.programs.our_norm(-x, r, w))
+    right = forms[ours]
+    monkeypatch.setitem(forms, ours, lambda *args: jax.tree.map(jnp.negative, right(*args)))
     with pytest.raises(WrongResult, match="off by"):
         module.main(words)
 

@@ -1,0 +1,1 @@
+"""Whole decode layers, with and without an exchange and its link."""

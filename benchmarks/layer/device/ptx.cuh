@@ -1,0 +1,20 @@
+// ffi/device/ptx.cuh with a link in it: an exchange holds back its first send for 2 µs. It is first
+// on the include path of the layer benchmark's module. With one row a team and the ranks in one
+// launch, that is the same as data that arrives so much later.
+#pragma once
+
+#define load_relaxed_pair load_pair_promptly
+#include_next "device/ptx.cuh"
+#undef load_relaxed_pair
+
+namespace car::ptx {
+
+constexpr uint64_t kLinkNanoseconds = 2000;
+
+// Every thread of an exchange reads its epoch with this, once, before it sends.
+CAR_DEVICE Array<uint64_t, 2> load_relaxed_pair(const uint64_t* from) {
+  for (const uint64_t start = nanoseconds(); nanoseconds() - start < kLinkNanoseconds;) pause();
+  return load_pair_promptly(from);
+}
+
+}  // namespace car::ptx
