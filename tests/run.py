@@ -95,6 +95,8 @@ def sanitizer_job(tool):
     # XLA's autotuner compares buffers that it has not fully written, which initcheck reports.
     flags = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_autotune_level=0".strip()
     if tool == "initcheck":
+        # It takes the counter of any XLA loop for unwritten, even in a bare `lax.map`.
+        wrapper += ("--suppressions", str(launch.ROOT / "tests/data/initcheck_suppressions.xml"))
         # In a CUDA graph it checks a copy's source before the kernels that write that have run.
         flags += " --xla_gpu_enable_command_buffer="
     variables = {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform", "XLA_FLAGS": flags}

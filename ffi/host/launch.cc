@@ -181,9 +181,8 @@ void Launch::set_pair(const Call& call) {
   pair.lamport_at = kPairControlBytes;
   pair.lamport_bytes = pair_bytes(pair.workspace_bytes);
   pair.fingerprint = mixed(1, call.dtype, call.elements, call.columns, pair.world) >> 32;
-  if (slots_ * pair.world * pair.row_bytes > pair.lamport_bytes) {
-    throw std::invalid_argument("the message of a start does not fit; raise workspace_bytes");
-  }
+  // A program may have been planned for a larger workspace. Its starts then send nothing.
+  if (slots_ * pair.world * pair.row_bytes > pair.lamport_bytes) pair.lamport_bytes = 0;
 }
 
 void Launch::launch_pieces(Params& p, void* stream) const {

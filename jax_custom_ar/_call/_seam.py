@@ -90,9 +90,11 @@ class Seam(Call):
             return "the call has a quantiser, a float32 norm or a sharded residual"
         a, hidden = operands["a"], operands["w"].shape[not self.w_transposed]
         columns = [operands[name].shape[not self.next_transposed] for name in self.products]
-        sizes = a.shape[-1], hidden, columns
-        reason = _products.why_no_kernel(math.prod(a.shape[:-1]), a.dtype.itemsize, *sizes)
-        return reason or ("" if self.matmuls == "on" else _products.why_no_gain(*sizes))
+        rows, sizes = math.prod(a.shape[:-1]), (a.shape[-1], hidden, columns)
+        reason = _products.why_no_kernel(rows, a.dtype.itemsize, *sizes)
+        if reason or self.matmuls == "on":
+            return reason
+        return _products.why_no_gain(rows, self.w_transposed or self.next_transposed, *sizes)
 
     def attributes(self) -> dict[str, Any]:
         return {

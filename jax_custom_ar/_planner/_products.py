@@ -9,6 +9,9 @@ _DEPTH_UNIT, _COLUMN_UNIT, _MOST_SIZE = 64, 8, 1 << 20
 # The rest bound what has been measured to gain, on Hopper.
 FEWEST_BYTES = 1 << 20
 _MOST_COLUMNS = 16384  # beyond which a product's blocks would take turns on the multiprocessors
+# Our products read long streams a little slower than XLA's, which in the end outweighs the wait
+# that they hide. That comes sooner with a second tile of rows, or with transposed weights.
+_MOST_BYTES, _MOST_BYTES_IF_SLOWER, _TILE_ROWS = 128 << 20, 32 << 20, 8
 
 
 def why_no_kernel(rows: int, itemsize: int, depth: int, hidden: int, columns: Sequence[int]) -> str:
@@ -29,7 +32,9 @@ def why_no_kernel(rows: int, itemsize: int, depth: int, hidden: int, columns: Se
     return ""
 
 
-def why_no_gain(depth: int, hidden: int, columns: Sequence[int]) -> str:
+def why_no_gain(
+    rows: int, transposed: bool, depth: int, hidden: int, columns: Sequence[int]
+) -> str:
     """Why XLA's products are the better choice, where our kernels could run."""
     if not columns:
         return "no product follows, to load its weights during the exchange"
@@ -37,4 +42,9 @@ def why_no_gain(depth: int, hidden: int, columns: Sequence[int]) -> str:
         return "a weight is under 1 MiB"
     if max(hidden, sum(columns)) > _MOST_COLUMNS:
         return f"a product has over {_MOST_COLUMNS} columns"
+    most = _MOST_BYTES_IF_SLOWER if transposed or rows > _TILE_ROWS else _MOST_BYTES
+    if 2 * hidden * (depth + sum(columns)) > most:
+        return (
+            f"the weights are over {most >> 20} MiB, the most that gains for such rows and layouts"
+        )
     return ""

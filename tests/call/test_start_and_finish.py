@@ -145,6 +145,19 @@ def test_what_the_channel_cannot_take_is_sent_by_the_finish(
     oracle.assert_equal("sum", group.agreed(got), oracle.ordered_sum(x).astype(BF16))
 
 
+@routes.ON_KERNELS
+@pytest.mark.parametrize("world", [2])
+def test_a_start_that_was_planned_for_a_larger_workspace_sends_nothing(ranks, world):
+    group, x = ranks(world, workspace_bytes=2 << 20), normal(0, world, 21, 512).astype(BF16)
+    arguments = group.put([x])
+    with car.declare_topology(car.Topology(world, "nvswitch")):
+        lowered = group.jit(lambda x: car.all_reduce_finish(start(x)[0])).lower(*arguments)
+    assert 'exchange = "start"' in lowered.as_text()
+    with sent_ahead(group, 0):
+        got = group.fetch(lowered.compile()(*arguments))
+    oracle.assert_equal("sum", group.agreed(got), oracle.ordered_sum(x).astype(BF16))
+
+
 @pytest.mark.parametrize("world", [2])
 @pytest.mark.parametrize(
     "transform",

@@ -69,10 +69,10 @@ class Start : public PairChannel<C> {
 
   CAR_DEVICE void run() {
     const auto state = this->state();
-    const bool first = ptx::block() == 0;
+    const bool first = ptx::block() == 0, sends = !state.pending && p_.pair.lamport_bytes != 0;
     ptx::store_if<4>(first && ptx::thread() == 0, own(p_.ticket),
-                     {{state.pending ? this->kNoMessage : state.ticket}});
-    if (state.pending) return;
+                     {{sends ? state.ticket : this->kNoMessage}});
+    if (!sends) return;
     this->open(p_.pair);
     CAR_NO_UNROLL
     for (int slot = team_.index(); slot < p_.rows; slot += team_.count()) this->push(slot);
