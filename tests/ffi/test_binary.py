@@ -21,8 +21,8 @@ ONE_ROW, MANY_ROWS = 0, 1
 HOPPER, BLACKWELL = 90, 100
 # What users pay for each architecture. They download the module.
 # Every GPU loads all of its machine code, which also stands for the time to build it.
-MODULE_BYTES_FIXED, MODULE_BYTES_EACH = 1_700_000, 1_700_000
-CODE_BYTES = 9_500_000
+MODULE_BYTES_FIXED, MODULE_BYTES_EACH = 1_700_000, 1_850_000
+CODE_BYTES = 10_400_000
 SYMBOL = re.compile(
     rf"(fused|backward|leaves)_kernelINS_\d+(\w+?)ENS_6ConfigI({'|'.join(DTYPES)})"
     r"Li(\d+)ELj(\d+)ELNS_4RowsE(\d)ELi(\d+)E"

@@ -189,9 +189,13 @@ class ShardedBy : public Linked<C> {
   }
 };
 
-// A full-featured kernel of 16-bit values has no registers for a fourth rank's part.
+// A full-featured kernel of 16-bit values has no registers for a fourth rank's part, nor on
+// Blackwell has one with a float32 norm.
+template <class C, bool kCrowded = C::kIsFull || (ptx::kBlackwell && kHas<C, kWideNorm>)>
+using PushToShardOwner = PushToOwner<C, false, kCrowded && C::N == 8 ? 6 : 8>;
+
 template <class C>
-using Sharded = ShardedBy<C, PushToOwner<C, false, C::kIsFull && C::N == 8 ? 6 : 8>>;
+using Sharded = ShardedBy<C, PushToShardOwner<C>>;
 
 template <class C>
 using ShardedFp8 = ShardedBy<C, PushFp8ToOwner<C>>;
