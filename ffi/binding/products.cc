@@ -59,7 +59,7 @@ void Products::bind(const Buffers& buffers, Call& call) const {
   call.next = {p.out_norm, int(rows), int(h)};
   call.next.transposed = next_transposed_;
   for (const Next& next : next_) {
-    const int64_t columns = buffers.count(next.weight) / h;
+    const int64_t columns = ceil_div(buffers.count(next.weight), h);
     add_weight(call.next, tensor(next.weight, h * columns), tensor(next.out, rows * columns),
                columns, call.ranks);
   }

@@ -184,7 +184,7 @@ def test_transformations_see_an_ordinary_call(ranks, world, transform):
         group.run(pair, *given)
 
 
-@routes.ON_KERNELS
+@routes.ON_GPU  # On a CPU, XLA drops barriers before it schedules.
 @pytest.mark.parametrize("world", [2])
 def test_the_work_runs_between_the_send_and_the_wait(ranks, world):
     def fn(x, h):

@@ -446,6 +446,10 @@ Device load(const KernelTable&, std::span<const ProductKernel>) {
 void launch(const Kernel& kernel, const Grid& grid, const Params& params, void* stream) {
   ++in_flight;
   if (stream) {
+    // That runtime may start independent calls at once, where a GPU's stream would take turns.
+    static auto& turns = *new std::mutex;
+    std::unique_lock turn(turns, std::defer_lock);
+    if (grid.ranks > 1) turn.lock();
     run(kernel, grid, params);
     --in_flight;
     return;

@@ -262,7 +262,6 @@ def test_every_buffer_is_checked(ranks, name, side, role, change):
         ("products", {"results": "x norm residual"}, "each next_weight goes with its product"),
         ("products", {"single": "x"}, "differs between ranks cannot be single"),
         ("products", {"columns": 16}, "a product's rows is 24"),
-        ("products", {"columns": 32}, "depth must be a multiple of 64"),
         ("products", {"results": "x residual product0"}, "products go with a plain source and a"),
         ("finish", {"exchange": "one_shot"}, "ticket goes with the exchanges start and finish"),
         ("finish", {"columns": 0}, "takes plain rows"),
@@ -275,6 +274,15 @@ def test_every_buffer_is_checked(ranks, name, side, role, change):
 def test_every_attribute_is_checked(ranks, name, changes, message):
     operands, results, attributes = CALLS[name]
     assert_refused(ranks, message, operands, results, attributes | changes)
+
+
+@pytest.mark.parametrize(("depth", "columns"), [(32, 8), (64, 4)])
+def test_products_of_sizes_that_have_no_kernel_are_refused(ranks, depth, columns):
+    _, results, attributes = CALLS["products"]
+    shapes = {"a": (4, 6, depth), "w": (depth, 64), "next_weight0": (4, 64, columns)}
+    operands = {role: (shape, BF16) for role, shape in shapes.items()}
+    results = results | {"product0": ((4, 6, columns), BF16)}
+    assert_refused(ranks, "multiple of 64, and its columns of 8", operands, results, attributes)
 
 
 def test_a_row_that_does_not_fit_the_workspace_is_refused(ranks):
