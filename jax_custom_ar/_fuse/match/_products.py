@@ -5,11 +5,11 @@ import math
 from collections.abc import Iterator
 
 import jax
-from jax import lax
 from jax.extend.core import Var
 
 from jax_custom_ar._fuse.ir._graph import Graph, dtype, is_exact, is_reshape, is_rounding, shape
 from jax_custom_ar._fuse.ir._program import Step, Value
+from jax_custom_ar._fuse.match import _split
 
 
 def _only_relabels(step: Step) -> bool:
@@ -89,9 +89,7 @@ class Product:
         return (product if self.side else product.T).reshape(shape(self.result))
 
     def of_blocks(self, rows: jax.Array, weight: jax.Array) -> jax.Array:
-        lhs, rhs = (rows, weight) if self.side else (weight, rows)
-        names = ("dimension_numbers", "precision", "preferred_element_type")
-        return lax.dot_general(lhs, rhs, **{name: self.step.params[name] for name in names})
+        return _split.part(self.step, (rows, weight) if self.side else (weight, rows), ())
 
 
 def product_before(graph: Graph, x: Value) -> Product | None:
