@@ -27,7 +27,6 @@ SPMDAxisContext = _shardings.SPMDAxisContext
 check_vma = _config._check_vma
 compile_when_eager = _dispatch.simple_impl
 concrete_mesh = _mesh.get_concrete_mesh
-dce_rules = _partial_eval.dce_rules
 fancy_primitive_batchers = _batching.fancy_primitive_batchers
 is_eager = _core.trace_state_clean
 lowering_needs_devices = _dispatch.prim_requires_devices_during_lowering.add
@@ -67,6 +66,17 @@ def before_compiling(check: Callable[[dict[str, Any], Callable[[], str]], None])
 def is_unspecified(sharding: Any) -> bool:
     """Whether an entry of a `jit` equation's shardings leaves the choice to JAX."""
     return isinstance(sharding, _shardings.UnspecifiedValue)
+
+
+def keep_unused(primitive: Any, when: Callable[[dict[str, Any]], bool]) -> None:
+    """Dead code elimination spares the equations of `primitive` whose parameters satisfy `when`."""
+
+    def rule(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
+        equation = rest[-1]  # JAX 0.12 passes the live inputs before it.
+        wanted = any(used) or when(equation.params)
+        return [wanted] * len(equation.invars), equation if wanted else None
+
+    _partial_eval.dce_rules[primitive] = rule
 
 
 def scan_counts(params: dict[str, Any]) -> tuple[int, int]:

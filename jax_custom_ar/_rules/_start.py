@@ -92,12 +92,6 @@ def _lower(
     return _custom_call.custom_call(ctx, [x], call, _lowering.group_of(call, target), attributes)
 
 
-def _keep_finishes(used: Sequence[bool], eqn: Any) -> tuple[list[bool], Any]:
-    """A message that nothing takes would hold the channel, and later starts could not send."""
-    wanted = any(used) or "ticket" in eqn.params["call"].operands
-    return [wanted] * len(eqn.invars), eqn if wanted else None
-
-
 _start_p = Primitive("all_reduce_start")
 _start_p.multiple_results = True
 _start_p.def_effectful_abstract_eval(_types)
@@ -105,5 +99,6 @@ ad.primitive_jvps[_start_p] = _jvp
 _compat.fancy_primitive_batchers[_start_p] = _batch
 _compat.compile_when_eager(_start_p)
 _lowering.define(_start_p, _lower)
+# A message that no finish takes would hold the channel, and later starts could not send.
 for _name in ("all_reduce", "all_reduce_rms_norm"):
-    _compat.dce_rules[PRIMITIVES[_name]] = _keep_finishes
+    _compat.keep_unused(PRIMITIVES[_name], lambda params: "ticket" in params["call"].operands)
