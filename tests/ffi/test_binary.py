@@ -95,8 +95,8 @@ def cuobjdump(module):
         if not shutil.which(tool, path=path):
             pytest.skip(f"{tool} is missing; install nvidia-cuda-{tool}")
 
-    def run(*options, folder=None):
-        command = ["cuobjdump", *options, module]
+    def run(*options, folder=None, file=module):
+        command = ["cuobjdump", *options, file]
         environment = os.environ | {"PATH": path}
         done = subprocess.run(command, capture_output=True, text=True, env=environment, cwd=folder)
         assert done.returncode == 0, done.stderr
@@ -115,6 +115,14 @@ def usages(cuobjdump):
     ]
     assert found, "cuobjdump lists no kernel"
     return found
+
+
+@pytest.fixture(scope="module")
+def cubins(cuobjdump, tmp_path_factory):
+    """The architecture and path of each source file's machine code."""
+    folder = tmp_path_factory.mktemp("cubins")
+    cuobjdump("-xelf", "all", folder=folder)
+    return [(int(re.search(r"sm_(\d+)", path.name)[1]), path) for path in folder.glob("*.cubin")]
 
 
 @pytest.fixture(scope="module")
@@ -147,11 +155,14 @@ def test_no_kernel_spills_or_has_a_stack_frame(usages):
     assert not offenders, "\n".join(["these kernels use local memory:", *offenders])
 
 
-def test_copies_into_shared_memory_read_only_registers_that_are_set(cuobjdump, usages):
+def test_copies_into_shared_memory_read_only_registers_that_are_set(cuobjdump, cubins, usages):
     """`for_copies` in ffi/device/ptx.cuh says what ptxas otherwise does."""
-    symbols = sorted({u.symbol for u in usages if Kernel.of(u.symbol).kind == "product"})
-    copies = re.findall(r"LDGSTS\S* (.*?);", cuobjdump("-sass", "-fun", ",".join(symbols)))
-    assert copies and not [copy for copy in copies if re.search(r"desc\[UR\d*[13579]\]", copy)]
+    products = [(sm, path) for sm, path in cubins if b"product_kernel" in path.read_bytes()]
+    assert {sm for sm, _ in products} == {usage.architecture for usage in usages}
+    for architecture, path in products:
+        copies = re.findall(r"LDGSTS\S* (.*?);", cuobjdump("-sass", file=path))
+        unset = [copy for copy in copies if re.search(r"desc\[UR\d*[13579]\]", copy)]
+        assert copies and not unset, architecture
 
 
 def test_every_architecture_has_the_same_kernels(usages):
@@ -175,11 +186,10 @@ def executable_bytes(elf):
     return sum(size for flags, size in headers if flags & executable)
 
 
-def test_each_architectures_machine_code_is_within_its_budget(cuobjdump, usages, tmp_path):
-    cuobjdump("-xelf", "all", folder=tmp_path)
+def test_each_architectures_machine_code_is_within_its_budget(cubins, usages):
     sizes = collections.Counter()
-    for cubin in tmp_path.glob("*.cubin"):
-        sizes[int(re.search(r"sm_(\d+)", cubin.name)[1])] += executable_bytes(cubin.read_bytes())
+    for architecture, path in cubins:
+        sizes[architecture] += executable_bytes(path.read_bytes())
     assert sizes.keys() == {usage.architecture for usage in usages}
     for architecture, size in sizes.items():
         assert 0 < size <= CODE_BYTES, f"sm_{architecture}"
