@@ -183,12 +183,14 @@ class Generated:
 
     def program(self, fuse):
         def loss(*args):
-            return jnp.sin(self.forward(*args)).sum()
+            # Terms of both signs can cancel until only their rounding is left to compare.
+            out = self.forward(*args)
+            return (jnp.sin(out) ** 2).sum(), out
 
         if self.derivative == "inside":
-            return fuse(jax.value_and_grad(loss, (0, 1, 2, 3)))
+            return fuse(jax.value_and_grad(loss, (0, 1, 2, 3), has_aux=True))
         if self.derivative == "outside":
-            return jax.value_and_grad(fuse(loss), (0, 1, 2, 3))
+            return jax.value_and_grad(fuse(loss), (0, 1, 2, 3), has_aux=True)
         return fuse(self.forward)
 
     def arguments(self):
