@@ -18,6 +18,7 @@ constexpr float kFp8Scale = 0.02f;
 // One rank's bfloat16 tensors.
 struct Tensors {
   char *x, *residual, *weight, *scale, *out_residual, *out, *out_scales;
+  char* spare;  // with `out`, it takes turns as the x of our calls in place
 };
 
 struct Case {

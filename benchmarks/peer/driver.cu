@@ -108,7 +108,7 @@ class Bench {
  public:
   explicit Bench(Case& c) : case_(c), streams_(c.world), joins_(c.world) {
     const size_t elements = size_t(c.rows) * c.columns;
-    calls_ = std::clamp<size_t>((size_t{1} << 27) / (elements * c.world), 4, 100);
+    calls_ = std::clamp<size_t>((size_t{1} << 27) / (elements * c.world), 4, 100) / 2 * 2;
     for (int rank = 0; rank < c.world; ++rank) {
       Tensors t{random(elements, rank + 2, 0),  random(elements, 0, 0),
                 random(c.columns, 1, 1),        random(2, 0, 0),
@@ -116,6 +116,7 @@ class Bench {
                 random(elements / 16 + 1, 0, 0)};
       check(cudaMemcpy(t.scale, &kFp8Scale, sizeof(float), cudaMemcpyDefault));
       if (c.pattern == "no_residual") t.residual = t.out_residual = nullptr;
+      if (c.pattern == "in_place") t.spare = random(elements, 0, 0);
       c.ranks.push_back(t);
       check(cudaStreamCreateWithFlags(&streams_[rank], cudaStreamNonBlocking));
       check(cudaEventCreateWithFlags(&joins_[rank], cudaEventDisableTiming));
@@ -171,7 +172,8 @@ class Bench {
   // A call in place finds its operands in the results, and a chain of them keeps adding.
   void run_once_afresh(const Contender& contender, size_t bytes) {
     const Tensors& t = case_.ranks[0];
-    if (contender.library == "norm.cuh") check(cudaMemcpy(t.out, t.x, bytes, cudaMemcpyDefault));
+    char* x = contender.library == "norm.cuh" ? t.out : t.spare;
+    check(cudaMemcpy(x, t.x, bytes, cudaMemcpyDefault));
     check(cudaMemcpy(t.out_residual, t.residual, bytes, cudaMemcpyDefault));
     check(cudaDeviceSynchronize());
     contender.launch(0, streams_[0]);

@@ -38,6 +38,17 @@ car::Call call_of(const Case& c, const std::string& strategy, int rank) {
   return call;
 }
 
+// FlashInfer's norm in place reads what its last call wrote. So does ours, from two arrays in turn,
+// since XLA never gives a result the memory of x.
+std::vector<car::Call> chain_of(const Case& c, const std::string& strategy, int rank) {
+  car::Call call = call_of(c, strategy, rank);
+  if (c.pattern != "in_place") return {call};
+  call.params.x = {c.ranks[rank].spare};
+  car::Call back = call;
+  std::swap(back.params.x, back.params.out_norm);
+  return {call, back};
+}
+
 }  // namespace
 
 std::string our_failure() { return group->failure(0); }
@@ -57,19 +68,23 @@ std::vector<Contender> our_contenders(const Case& c, int multiprocessors, bool s
   auto add = [&](const std::string& strategy, std::optional<car::Shape> shape, bool pdl) {
     limits.dependent_launch = pdl;
     const bool chosen = strategy == c.exchange && !shape;
-    std::vector<car::Launch> launches;
+    std::vector<std::vector<car::Launch>> launches(c.world);
     try {
-      for (int rank = 0; rank < c.world; ++rank)
-        launches.emplace_back(call_of(c, strategy, rank), limits, shape);
+      for (int rank = 0; rank < c.world; ++rank) {
+        for (const car::Call& call : chain_of(c, strategy, rank))
+          launches[rank].emplace_back(call, limits, shape);
+      }
     } catch (const std::invalid_argument&) {
       if (chosen) throw;
       return;  // no kernel has this shape
     }
-    const car::runtime::Grid& grid = launches[0].grid();
+    const car::runtime::Grid& grid = launches[0][0].grid();
     std::string setting = std::to_string(grid.cluster) + "x" + std::to_string(grid.threads);
     if (shape) setting += "x" + std::to_string(shape->vectors);
     found.push_back({chosen ? "ours" : "swept", strategy, setting, pdl, grid.blocks,
-                     [launches](int rank, cudaStream_t stream) { launches[rank].run(stream); }});
+                     [launches, turn = size_t{0}](int rank, cudaStream_t stream) mutable {
+                       launches[rank][turn++ % launches[rank].size()].run(stream);
+                     }});
   };
   std::vector<std::optional<car::Shape>> shapes = {std::nullopt};
   for (int vectors : {1, 2, 4}) {
