@@ -5,6 +5,7 @@ that of XLA's matmuls alone at these or more rows, whichever is least.
 """
 
 import argparse
+import contextlib
 import functools
 import subprocess
 import sys
@@ -20,13 +21,22 @@ import numpy as np
 import jax_custom_ar as car
 from benchmarks import programs, toolchain
 from benchmarks.layer import forms, overlap
-from benchmarks.layer.forms import ALONE, EXCHANGE, EXCHANGE_INSIDE, NORM, NORM_INSIDE, XLA
+from benchmarks.layer.forms import (
+    ALONE,
+    EXCHANGE,
+    EXCHANGE_INSIDE,
+    NORM,
+    NORM_INSIDE,
+    PREFETCHING,
+    XLA,
+)
 from jax_custom_ar._base import _text
 from jax_custom_ar._measure import machine
 from jax_custom_ar._measure.workloads import WrongResult, relative_error
+from jax_custom_ar._rules import _hook
 
 _TRIPS, _TOLERANCE = 24, 0.05
-_REFERENCES = {NORM: XLA, NORM_INSIDE: XLA, EXCHANGE_INSIDE: EXCHANGE}
+_REFERENCES = {NORM: XLA, NORM_INSIDE: XLA, PREFETCHING: EXCHANGE, EXCHANGE_INSIDE: EXCHANGE}
 Runs = dict[str, Callable[[], Any]]
 
 
@@ -49,7 +59,10 @@ def compiled(
 
         kept = np.stack([residual] * forms.WORLD) if name in forms.WITH_RANKS else residual
         state = jax.device_put((qkv, kept))
-        return functools.partial(jax.jit(looped).lower(layers, state).compile(), layers, state)
+        # A call that is built by hand cannot ask for the pass that finds its next weight.
+        by_hand = name in forms.WITH_RANKS and jax.default_backend() == "gpu"
+        with _hook.held() if by_hand else contextlib.nullcontext():
+            return functools.partial(jax.jit(looped).lower(layers, state).compile(), layers, state)
 
     return {name: build(name) for name in forms.FORMS}
 

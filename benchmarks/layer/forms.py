@@ -47,7 +47,7 @@ def _apart(norm: programs.Norm, transposed: bool, *arrays: Array) -> tuple[Array
     return y @ (then.T if transposed else then), residual
 
 
-def _exchange(x: Array, residual: Array, weight: Array) -> tuple[Array, Array]:
+def _exchange(prefetches: bool, x: Array, residual: Array, weight: Array) -> tuple[Array, Array]:
     """`all_reduce_rms_norm` under `vmap`, built by hand so that both ranks write one norm.
 
     To take one rank's copy could cost XLA a kernel, which a real rank would not run.
@@ -66,7 +66,10 @@ def _exchange(x: Array, residual: Array, weight: Array) -> tuple[Array, Array]:
     call = jax.ffi.ffi_call(_native.TARGET, (x, residual), input_output_aliases={1: 1})
     attributes: dict[str, Any] = {name: np.int64(size) for name, size in sizes.items()} | roles
     attributes |= {"single": "norm", "exchange": "one_shot", "group": f"vmap/{WORLD}"}
-    norm, residual = call(x, residual, weight, eps=np.float32(1e-6), **attributes)
+    attributes["operands"] += " prefetch" * prefetches
+    norm, residual = call(
+        x, residual, weight, *[x] * prefetches, eps=np.float32(1e-6), **attributes
+    )
     return norm, residual
 
 
@@ -95,17 +98,18 @@ def _exchange_inside(transposed: bool, *arrays: Array) -> tuple[Array, Array]:
     types = (jax.ShapeDtypeStruct(a.shape, a.dtype) for a in arrays)
     if "matmuls and " in jax.jit(inside).lower(*types).as_text():
         return inside(*arrays)
-    return _apart(_exchange, transposed, *arrays)
+    return FORMS[PREFETCHING](transposed, *arrays)
 
 
 ALONE, XLA, NORM, NORM_INSIDE = "matmuls alone", "XLA's norm", "rms_norm", "matmul_rms_norm"
-EXCHANGE, EXCHANGE_INSIDE = WITH_RANKS = "exchange", "with its matmuls"
+EXCHANGE, PREFETCHING, EXCHANGE_INSIDE = WITH_RANKS = "exchange", "prefetching", "with its matmuls"
 FORMS: dict[str, Callable[..., tuple[Array, Array]]] = {
     ALONE: functools.partial(_apart, lambda x, residual, _: (x, residual)),
     XLA: functools.partial(_apart, programs.xla_norm),
     NORM: functools.partial(_apart, programs.our_norm),
     NORM_INSIDE: functools.partial(_inside, False),
-    EXCHANGE: functools.partial(_apart, _exchange),
+    EXCHANGE: functools.partial(_apart, functools.partial(_exchange, False)),
+    PREFETCHING: functools.partial(_apart, functools.partial(_exchange, True)),
     EXCHANGE_INSIDE: _exchange_inside,
 }
 

@@ -32,6 +32,13 @@ Tensor Buffers::tensor(const Role& role, Element wanted, int64_t count, int alig
   return {b.data, copies(role) > 1 ? uint64_t(count) * bits_of(wanted) / 8 : 0};
 }
 
+std::span<const char> Buffers::bytes(const Role& role) const {
+  if (!role) return {};
+  const Buffer& b = buffers_[role.index];
+  if (b.element == Element::kOther) fail(role, "has the wrong dtype");
+  return {b.data, size_t(b.count * bits_of(b.element) / 8)};
+}
+
 Tensor Buffers::floats(const Role& role, Dtype dtype, int64_t count, bool& is_float) const {
   is_float = element(role) == Element::kFloat32;
   return tensor(role, is_float ? Element::kFloat32 : element_of(dtype), count);

@@ -45,6 +45,8 @@ class Buffers {
   Tensor tensor(const Role& role, Element wanted, int64_t count, int alignment = 0) const;
   // An operand of `dtype`, or of float32.
   Tensor floats(const Role& role, Dtype dtype, int64_t count, bool& is_float) const;
+  // All of an operand, of any size and known dtype.
+  std::span<const char> bytes(const Role& role) const;
 
  private:
   int copies(const Role& role) const { return role.stacked ? ranks_ : 1; }

@@ -23,6 +23,7 @@ Products::Products(AttributeReader& read, Roles& roles) {
       read.integer({.name = "next_transposed", .otherwise = 0, .most = 1, .since = 2});
   a_ = roles.operand("a", /*since=*/2);
   w_ = roles.operand("w", /*since=*/2);
+  prefetch_ = roles.operand("prefetch", /*since=*/2);
   for (int i = 0; i < kMaxProductWeights; ++i) {
     const Next next{roles.operand("next_weight" + std::to_string(i), /*since=*/2),
                     roles.result("product" + std::to_string(i), /*since=*/2)};
@@ -39,8 +40,10 @@ void Products::check(const Role& x, const Exchange& exchange) const {
 }
 
 void Products::bind(const Buffers& buffers, Call& call) const {
-  if (!a_) return;
   const Params& p = call.params;
+  // x holds the place of a weight that was not found.
+  if (auto weight = buffers.bytes(prefetch_); weight.data() != p.x.data) call.next_weight = weight;
+  if (!a_) return;
   const bool norms = p.out_norm.data && !p.full_options.wide_norm;
   require(call.element_bytes() == 2 && p.source == SourceKind::kPlain && norms,
           "products go with a plain source and a norm, in bfloat16 or float16");

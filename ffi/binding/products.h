@@ -1,5 +1,6 @@
 // The products that a call may run itself. `a` times `w` is the result `x`, which the call then
-// sums. Its norm times each `next_weighti` is the result `producti`.
+// sums. Its norm times each `next_weighti` is the result `producti`. Of a product that stays
+// XLA's, the call may instead be given the weight to `prefetch`.
 #pragma once
 
 #include "binding/buffers.h"
@@ -20,7 +21,7 @@ class Products {
     Role weight, out;
   };
 
-  Role a_, w_;
+  Role a_, w_, prefetch_;
   std::vector<Next> next_;
   bool w_transposed_, next_transposed_;
 };

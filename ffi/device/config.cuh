@@ -28,6 +28,13 @@ struct Config {
   // A long message passes through the cache once, and must not push out the rows that are in
   // flight. An exchange takes four vectors a thread only for a long one.
   static constexpr bool kStreams = kRows == Rows::kMany || (K == 4 && kFixedWorld != 0);
+  // Serving batches take a kernel for many rows too. Between two ranks they fit the cache, if what
+  // is sent does not push the rest out.
+  static constexpr bool kMayFitCache =
+      kRows == Rows::kMany && kFixedWorld != 0 && !(kFeatures & (kExpertSum | kExpertGather));
+  // Whether the epilogue streams its residual. One of float32 is no slower if it does not.
+  static constexpr bool kLoadsResidualOnce = kStreams && (kIsFull || !(kFeatures & kFloatResidual));
+  static constexpr bool kStoresResidualOnce = kLoadsResidualOnce && !kMayFitCache;
   static constexpr int kWorld = kFixedWorld;  // 0 is any
   static constexpr bool kPaired = false;
 

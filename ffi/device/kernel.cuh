@@ -8,6 +8,14 @@
 
 namespace car {
 
+// The memory is idle during a call of a few rows, and the next product is bound by it. This must
+// follow the row's own loads, which would otherwise queue behind it.
+CAR_DEVICE void prefetch_next_weight(const Params& p) {
+  if (!p.prefetches || ptx::thread() != ptx::threads() - kWarp) return;
+  const uint32_t block = ptx::rank_in_launch() * ptx::blocks() + ptx::block();
+  ptx::prefetch(p.prefetch.data + block * p.prefetch.block_bytes, p.prefetch.block_bytes);
+}
+
 // kResident threads of the kernel fit on one multiprocessor, which caps each one's registers.
 template <template <class> class Exchange, class C, int kThreads, int kResident>
 CAR_KERNEL(kThreads, kResident / kThreads)
@@ -27,10 +35,15 @@ void fused_kernel(const CAR_CONSTANT Params p) {
     team.start_visit();
     const bool finishes = exchange.finishes(slot);
     Epilogue<C> epilogue(p, team, exchange.row(slot), exchange.residual_row(slot));
-    if (!kLoadsFirst && finishes) epilogue.prefetch();
+    if (!kLoadsFirst && finishes) {
+      epilogue.prefetch();
+      epilogue.prefetch_scale();
+    }
     exchange.before(slot);
     if (kLoadsFirst) epilogue.prefetch();
     if (kOpensLate) team.open();
+    if constexpr (ptx::kHopper && C::kOneRow && !C::kNarrow) prefetch_next_weight(p);
+    if (kLoadsFirst) epilogue.prefetch_scale();
     if (finishes) {
       epilogue.run([&](const Part<C>& part) { return exchange.sum(slot, part); },
                    [&] { exchange.release(slot); });

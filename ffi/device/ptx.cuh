@@ -30,6 +30,12 @@ constexpr bool kBlackwell = true;
 constexpr bool kBlackwell = false;
 #endif
 
+#if __CUDA_ARCH__ == 900
+constexpr bool kHopper = true;
+#else
+constexpr bool kHopper = false;
+#endif
+
 // Where a thread is.
 
 CAR_DEVICE uint32_t thread() { return threadIdx.x; }
@@ -158,6 +164,11 @@ CAR_DEVICE void store_if(bool wanted, char* to, Word w) {
   if constexpr (kBytes == 4) CAR_STORE_IF("st.global.u32 [%0], %1");
   if constexpr (kBytes == 2) CAR_STORE_IF("st.global.u16 [%0], %1");
   if constexpr (kBytes == 1) CAR_STORE_IF("st.global.u8 [%0], %1");
+}
+
+// Starts to bring whole, aligned words into the L2 cache.
+CAR_DEVICE void prefetch(const char* from, uint32_t bytes) {
+  CAR_SINCE_HOPPER("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
 // Memory that other GPUs or the host touch. Each 32-bit part of a Word is atomic, but not the Word.

@@ -138,12 +138,12 @@ CAR_DEVICE Word load_masked(const char* from, int bytes) {
   return ptx::load_if<kOnce>(bytes > 0, from);
 }
 
-template <class C, int kBytes = kWordBytes>
+template <class C, int kBytes = kWordBytes, bool kOnce = C::kStreams>
 CAR_DEVICE void store_masked(char* to, Word w, int bytes) {
   if (C::kRagged && bytes > 0 && !is_whole(to, bytes, kBytes)) {
     store_bytes(to, w, bytes < kBytes ? bytes : kBytes, 4);
   } else {
-    ptx::store_if<kBytes, C::kStreams>(bytes > 0, to, w);
+    ptx::store_if<kBytes, kOnce>(bytes > 0, to, w);
   }
 }
 
@@ -199,11 +199,13 @@ struct Part {
     return words;
   }
 
+  template <bool kOnce = C::kStreams>
   CAR_DEVICE void store(const Tensor& t, int k, Word w) const {
-    store_masked<C>(at(t, k), w, bytes(t, k));
+    store_masked<C, kWordBytes, kOnce>(at(t, k), w, bytes(t, k));
   }
 
   // Into a tensor that holds float32, where T has 16 bits. The whole warp must call this.
+  template <bool kOnce = C::kStreams>
   CAR_DEVICE void store_floats(const Tensor& t, int k, const Values<typename C::T>& v) const {
     const auto words = bits_as<Array<Word, 2>>(v);
     if constexpr (kPairsLanes) {
@@ -218,12 +220,13 @@ struct Part {
       }
       char* to = at<32>(t, k) - odd * kWordBytes;
       const int pair_left = t.data ? left(k) + odd * C::N : 0;
-      store_masked<C>(to, of_even, pair_left);
-      store_masked<C>(to + 2 * kWordBytes, of_odd, pair_left - C::N);
+      store_masked<C, kWordBytes, kOnce>(to, of_even, pair_left);
+      store_masked<C, kWordBytes, kOnce>(to + 2 * kWordBytes, of_odd, pair_left - C::N);
     } else {
       CAR_UNROLL
       for (int i = 0; i < 2; ++i) {
-        store_masked<C>(at<32>(t, k) + i * kWordBytes, words[i], bytes<4>(t, k) - i * kWordBytes);
+        store_masked<C, kWordBytes, kOnce>(at<32>(t, k) + i * kWordBytes, words[i],
+                                           bytes<4>(t, k) - i * kWordBytes);
       }
     }
   }
@@ -301,8 +304,8 @@ class Operand {
   typename C::Words low_{}, high_{};
 };
 
-template <class C>
-using Residual = Operand<C, kFloatResidual, C::kStreams>;
+template <class C, bool kOnce = C::kStreams>
+using Residual = Operand<C, kFloatResidual, kOnce>;
 
 // A weight or a bias. Every row reads it, so it stays in the cache.
 template <class C>

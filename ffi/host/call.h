@@ -1,6 +1,8 @@
 // What is to be launched, and how much of a GPU it may take.
 #pragma once
 
+#include <span>
+
 #include "host/exchanges.h"
 #include "shared/params.h"
 
@@ -36,6 +38,7 @@ struct Call {
   std::vector<Leaf> leaves;
   uint32_t leaf_rows = 0;  // of each, for a norm
   Product first, next;
+  std::span<const char> next_weight;  // of a product that is XLA's, to prefetch
 
   int element_bytes() const { return dtype == Dtype::kFloat32 ? 4 : 2; }
   int values_per_word() const { return kWordBytes / element_bytes(); }

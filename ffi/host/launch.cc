@@ -16,6 +16,9 @@ constexpr int kCacheLineBytes = 128;
 // Owners by warp share a few rows out evenly, but make every visit as long as an owner's. Tuned on
 // Hopper, they win while a team has up to this many rows.
 constexpr int kMostTurnsByWarp = 3;
+// A kernel cannot end until most of its prefetch has arrived. These are tuned on Hopper to about
+// what the memory, and one multiprocessor, deliver while the kernel runs anyway.
+constexpr size_t kPrefetchBytes = 4 << 20, kPrefetchBlockBytes = 256 << 10;
 
 uint64_t mixed(uint64_t hash, auto... values) {
   ((hash = (std::rotl(hash, 29) ^ uint64_t(values)) * 0x9E3779B97F4A7C15), ...);
@@ -97,6 +100,7 @@ Launch::Launch(const Call& call, const Limits& limits, std::optional<Shape> shap
       .dependent_launch = limits.dependent_launch,
       .beside_product = bool(first_),
   };
+  plan_prefetch(call.next_weight);
   if (call.pass == Pass::kBackward) plan_totals(call);
   if (!call.exchange->local) take_fingerprint(call);
   if (call.exchange->paired) set_pair(call);
@@ -117,6 +121,13 @@ void Launch::set_leaves(const Call& call, const Limits& limits) {
   }
   if (rows > INT32_MAX - kMaxWorld) throw std::invalid_argument("x has over 2^31 rows");
   params_.total_rows = rows;
+}
+
+void Launch::plan_prefetch(std::span<const char> weight) {
+  const size_t share = std::min(weight.size(), kPrefetchBytes) / grid_.blocks / grid_.ranks;
+  const size_t lines = std::min(share, kPrefetchBlockBytes) / kCacheLineBytes;
+  params_.prefetch = {weight.data(), uint32_t(lines * kCacheLineBytes)};
+  params_.prefetches = lines && uintptr_t(weight.data()) % kWordBytes == 0;
 }
 
 void Launch::plan_totals(const Call& call) {

@@ -28,6 +28,7 @@ class Launch {
   void set_leaves(const Call& call, const Limits& limits);
   void launch_pieces(Params& p, void* stream) const;
   void cut_into_pieces(const Call& call, int row_vectors);
+  void plan_prefetch(std::span<const char> weight);
   void plan_totals(const Call& call);
   void take_fingerprint(const Call& call);
   void set_pair(const Call& call);

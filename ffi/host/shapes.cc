@@ -108,6 +108,12 @@ class Chooser {
         if (Fit f = most_even(vectors); f.teams) return f;
       }
     }
+    // With more vectors a thread, the norm's weight is loaded late, and would wait for the
+    // prefetch.
+    if (local() && !call_.next_weight.empty()) {
+      const int cluster = std::bit_ceil(unsigned(ceil_div(warps, unqueued)));
+      if (Fit f = smallest_cluster(1, std::max(spread, cluster), rows); f.teams) return f;
+    }
     // Few rows are a race against latency, which one vector a thread wins.
     if (!local() || (rows <= limits_.multiprocessors && warps <= unqueued * spread)) {
       if (Fit f = smallest_cluster(1, spread, rows); f.teams) return halved(f);

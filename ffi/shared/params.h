@@ -109,6 +109,13 @@ struct ExpertBias {
   uint32_t experts;
 };
 
+// The weight of the product that follows the call. Block b of the launch asks for the b-th
+// `block_bytes` of it to be brought into the L2 cache.
+struct Prefetch {
+  const char* data;
+  uint32_t block_bytes;
+};
+
 // The fields that every call reads come first, so that they share constant-cache lines.
 struct Params {
   Tensor x, residual, weight, out_residual, out_norm;  // a plain sum goes to `out_residual`
@@ -123,6 +130,7 @@ struct Params {
   bool dependent_launch;
   uint8_t lane_shift;     // a narrow row has 1 << lane_shift lanes
   bool between_products;  // of the same call, with dependent launch
+  bool prefetches;
   Peers peers;
   Tensor scale, out_quant, out_scales;
   uint32_t shard_rows, scale_blocks;
@@ -132,6 +140,7 @@ struct Params {
   uint8_t scale_shift;  // from a column to its DynamicFP8 scale, unless the scope is kAny
   // These are read last, when a miss would cost the most, so they share a line with the flags.
   FullOptions full_options;
+  Prefetch prefetch;
   Experts experts;
   Tensor bias, pre_weight, scratch;
   Tensor eps;  // replaces `options.eps`, if present
@@ -155,7 +164,7 @@ static_assert(offsetof(Params, peers) == 128, "the fields that every call reads 
 
 constexpr int kMaxLeaves = 96;
 // A search for a row's leaf misses the constant cache at each step, so the first rows are listed.
-constexpr int kListedRows = 256;
+constexpr int kListedRows = 240;
 
 // One of several arrays that share a launch. With every rank in the launch, each has a copy.
 struct Leaf {

@@ -44,23 +44,26 @@ def job() -> tuple[int, int, str | None]:
     return state.process_id, state.num_processes or 1, state.coordinator_address
 
 
-def before_compiling(check: Callable[[dict[str, Any], Callable[[], str]], None]) -> None:
-    """Shows `check` each program's `compiler_options`, and a function that gives its text.
+def around_compiling(
+    context: Callable[[Any, dict[str, Any]], contextlib.AbstractContextManager[None]],
+) -> None:
+    """Compiles each program inside `context(module, compiler_options)`.
 
     Neither lowering nor a handler is told those options, and JAX has no hook for them.
     """
     compile_program = _compiler.compile_or_get_cached
 
     @functools.wraps(compile_program)
-    def checked(*args: Any, **keywords: Any) -> Any:
+    def inside(*args: Any, **keywords: Any) -> Any:
         given = (*args, *keywords.values())
-        module = next((a for a in given if isinstance(a, _mlir.ir.Module)), "")
-        for options in given:
-            if isinstance(options, _xla_client.CompileOptions):
-                check(dict(options.env_option_overrides), module.__str__)
-        return compile_program(*args, **keywords)
+        modules = (a for a in given if isinstance(a, _mlir.ir.Module))
+        options = (a for a in given if isinstance(a, _xla_client.CompileOptions))
+        with contextlib.ExitStack() as stack:
+            for module, own in zip(modules, options, strict=False):
+                stack.enter_context(context(module, dict(own.env_option_overrides)))
+            return compile_program(*args, **keywords)
 
-    _compiler.compile_or_get_cached = checked
+    _compiler.compile_or_get_cached = inside
 
 
 def is_unspecified(sharding: Any) -> bool:

@@ -45,6 +45,11 @@ def dependent_launch() -> bool:
     return _switch("PDL", True)
 
 
+def prefetch() -> bool:
+    """Whether calls may bring the next product's weight into the cache."""
+    return _switch("PREFETCH", True)
+
+
 def matmuls() -> str:
     """When a call runs the products beside it: "on" if it can, "auto" if that gains, "off"."""
     if _read("MATMULS") in ("", "auto"):

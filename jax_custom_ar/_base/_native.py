@@ -14,24 +14,35 @@ MEETING_TARGET = "meet_for_jax_custom_ar"
 # Stored programs hold the custom call's attributes. Change what one means only with a new version.
 ATTRIBUTE_VERSION = 2
 OLDEST_JAXLIB = (0, 10, 2)
+_OLDEST_WITH_CUDA_HOOK = (0, 11, 2)
 
 module: Any = None
-missing = ""
+platform = missing = ""
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in version.split(".")[:3] if part.isdigit())
+
+
+def has_compiler_hook() -> bool:
+    """Whether there is a module, on a platform where XLA is known to run a pass of ours."""
+    recent = _release(jaxlib.__version__) >= _OLDEST_WITH_CUDA_HOOK
+    return module is not None and (recent or platform != "CUDA")
 
 
 def check_jaxlib(version: str) -> None:
     """Refuses a jaxlib whose FFI is older than the headers that the module was built with."""
-    if tuple(int(part) for part in version.split(".")[:3] if part.isdigit()) < OLDEST_JAXLIB:
+    if _release(version) < OLDEST_JAXLIB:
         oldest = ".".join(map(str, OLDEST_JAXLIB))
         raise ImportError(
             f"jax_custom_ar needs jaxlib {oldest} or later, but {version} is installed"
         )
 
 
-def register(compiled: Any, platform: str) -> None:
-    """Makes `compiled` the module that serves the custom call on `platform`."""
-    global module
-    module = compiled
+def register(compiled: Any, served: str) -> None:
+    """Makes `compiled` the module that serves the custom call on the platform `served`."""
+    global module, platform
+    module, platform = compiled, served
     jax.ffi.register_ffi_type(f"{TARGET}.site", compiled.site_type(), platform=platform)
     jax.ffi.register_ffi_target(TARGET, compiled.handlers(), platform=platform)
     jax.ffi.register_ffi_type(f"{TARGET}.meeting", compiled.meeting_type(), platform=platform)

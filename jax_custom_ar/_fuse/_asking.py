@@ -60,9 +60,7 @@ def _lower(gpu: bool, ctx: mlir.LoweringRuleContext, *args: Any, question: Quest
     operands = [[(i, d) for d in range(aval.ndim)] for i, aval in enumerate(avals)]
     results = [[*operands[i][:-1], None] if whole else operands[i] for i, whole in outputs]
     identity, choose = question.identity(target, sizes), partial(_answer, question, sizes)
-    return _partitioner.emit(
-        ctx, args, target.mesh, target.manual_axes, (operands, results), choose, identity
-    )
+    return _partitioner.emit(ctx, args, target, (operands, results), choose, identity)
 
 
 def _types(*avals: Any, question: Question) -> list[Any]:

@@ -7,13 +7,14 @@ from collections.abc import Hashable, Iterator, Sequence
 import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
-from jax_custom_ar._base import _compat, _config
+from jax_custom_ar._base import _compat, _config, _native
 from jax_custom_ar._base._axes import Axes
 from jax_custom_ar._call._arguments import Types
 from jax_custom_ar._call._call import Call
 from jax_custom_ar._call._seam import Seam
 from jax_custom_ar._peers import _connection, _driver, _setup
 from jax_custom_ar._planner._groups import Groups
+from jax_custom_ar._planner._products import gains_by_prefetch
 from jax_custom_ar._planner._route import Place, Plan, fits_a_start, needs_links, route
 from jax_custom_ar._planner._topology import Topology
 
@@ -97,6 +98,17 @@ class Target:
         return bool(self.mesh and self.at_hand and _compat.has_sharding_rules())
 
     @property
+    def on_hopper(self) -> bool:
+        """Whether its GPUs are at hand, and of the kind that the kernels are tuned for."""
+        gpus = filter(_driver.is_cuda, self._local_devices())
+        return {_driver.get().gpu(device).architecture for device in gpus} == {_HOPPER}
+
+    @property
+    def may_prefetch(self) -> bool:
+        """Whether any call of the program may bring the next product's weight into the cache."""
+        return self.gpu and _config.prefetch() and _native.has_compiler_hook() and self.on_hopper
+
+    @property
     def _free(self) -> dict[Hashable, int]:
         sizes = self.mesh.shape if self.mesh else {}
         return {axis: size for axis, size in sizes.items() if axis not in self.manual_axes}
@@ -136,12 +148,18 @@ class Target:
             return "ours need a Hopper GPU at hand, and driver 555"
         if call.matmuls == "on":
             return ""
-        if any(_driver.get().gpu(device).architecture != _HOPPER for device in gpus):
+        if not self.on_hopper:
             return "ours are tuned only for Hopper"
         shared = place.topology is not None and place.topology.link == "shared_gpu"
         if not _config.dependent_launch() or (shared and call.ranks.stacked is None):
             return "ours gain by dependent launch, which is off here"
         return ""
+
+    def prefetches(self, call: Call, operands: Types, plan: Plan) -> bool:
+        """Whether this call does, if a product turns out to follow it."""
+        rows, columns, _ = call.message(operands)
+        norms = "norm" in call.results or "quant" in call.results
+        return self.may_prefetch and norms and gains_by_prefetch(plan.exchange, rows, columns)
 
     def sends_ahead(self, call: Call, operands: Types) -> bool:
         """Whether a start sends `x`. It and its finish get the same answer, whatever that adds."""

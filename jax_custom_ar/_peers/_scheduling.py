@@ -1,9 +1,10 @@
 """Refuses XLA's CONCURRENT scheduling, which would run two calls at once on one workspace."""
 
+import contextlib
 import functools
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from jax_custom_ar._base import _compat, _native
@@ -24,14 +25,16 @@ def _refusal(where: str, mode: object) -> ValueError:
     )
 
 
-def _check_program(options: Mapping[str, Any], text: Callable[[], str]) -> None:
-    if _is_concurrent(options.get(_OPTION)) and _EXCHANGE.search(text()):
+@contextlib.contextmanager
+def _checked(module: object, options: Mapping[str, Any]) -> Iterator[None]:
+    if _is_concurrent(options.get(_OPTION)) and _EXCHANGE.search(str(module)):
         raise _refusal("compiler_options", options[_OPTION])
+    yield
 
 
 @functools.cache
 def _watch_compilations() -> None:
-    _compat.before_compiling(_check_program)
+    _compat.around_compiling(_checked)
 
 
 def refuse_concurrent() -> None:

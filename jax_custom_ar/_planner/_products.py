@@ -1,4 +1,4 @@
-"""Whether the products on either side of a call run inside it."""
+"""Whether the products on either side of a call run inside it, or it prefetches the next one's."""
 
 from collections.abc import Sequence
 
@@ -12,6 +12,14 @@ _MOST_COLUMNS = 16384  # beyond which a product's blocks would take turns on the
 # Our products read long streams a little slower than XLA's, which in the end outweighs the wait
 # that they hide. That comes sooner with a second tile of rows, or with transposed weights.
 _MOST_BYTES, _MOST_BYTES_IF_SLOWER, _TILE_ROWS = 128 << 20, 32 << 20, 8
+_MOST_PREFETCHING_ROWS, _FEWEST_PREFETCHING_COLUMNS = 64, 1024
+_PREFETCHING_EXCHANGES = ("none", "one_shot", "multicast_one_shot")
+
+
+def gains_by_prefetch(exchange: str, rows: int, columns: int) -> bool:
+    """Whether a norm is one of a decode step, in a kernel that can prefetch."""
+    decodes = rows <= _MOST_PREFETCHING_ROWS and columns >= _FEWEST_PREFETCHING_COLUMNS
+    return decodes and exchange in _PREFETCHING_EXCHANGES
 
 
 def why_no_kernel(rows: int, itemsize: int, depth: int, hidden: int, columns: Sequence[int]) -> str:

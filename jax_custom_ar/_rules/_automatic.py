@@ -61,8 +61,5 @@ def lower(
 
         return _partitioner.Blocks(on_blocks, layouts(operand_ties), layouts(result_ties))
 
-    assert target.mesh is not None
     both = operand_ties, result_ties
-    return _partitioner.emit(
-        ctx, args, target.mesh, target.manual_axes, both, choose, (call, both, place)
-    )
+    return _partitioner.emit(ctx, args, target, both, choose, (call, both, place))

@@ -16,10 +16,13 @@ from jax_custom_ar._base import _native
 from jax_custom_ar._call._arguments import Shape, Since, Types
 from jax_custom_ar._call._call import Call
 from jax_custom_ar._call._epilogue import OPERANDS_SINCE, Epilogue
+from jax_custom_ar._peers._places import Target
 from jax_custom_ar._planner._route import Plan
+from jax_custom_ar._rules import _hook
 
 MAX_COLUMNS = 1 << 28
 
+_BUFFERS_SINCE = OPERANDS_SINCE | {"prefetch": 2}
 _ENCODINGS: dict[type, Any] = {bool: np.int64, int: np.int64, float: np.float32, str: str}
 
 
@@ -39,7 +42,7 @@ def versioned(attributes: dict[str, Any], operands: Sequence[str] = ()) -> dict[
     used = {name: a for name, a in later.items() if a.value != a.default}
     plain = {name: a for name, a in attributes.items() if name not in later}
     plain |= {name: a.value for name, a in used.items()}
-    versions = [a.version for a in used.values()] + [OPERANDS_SINCE.get(n, 1) for n in operands]
+    versions = [a.version for a in used.values()] + [_BUFFERS_SINCE.get(n, 1) for n in operands]
     plain["version"] = max(versions, default=1)
     return {name: _ENCODINGS[type(value)](value) for name, value in plain.items()}
 
@@ -71,10 +74,12 @@ def custom_call(
     attributes: dict[str, Any],
     scratch: Shape | None = None,
     own: Types | None = None,
+    prefetches: bool = False,
 ) -> Sequence[Any]:
     """Adds the buffers and attributes that every call has, and returns `call.results`.
 
-    `scratch` and `own` are further results, which only the call itself reads.
+    `scratch` and `own` are further results, which only the call itself reads. If it `prefetches`, x
+    is also its last operand, until `_next_weights` puts a weight there.
     """
     names, avals_in, args = list(call.operands), list(ctx.avals_in), list(args)
     results, avals_out, stacked = list(call.results), list(ctx.avals_out), call.ranks.stacked
@@ -82,6 +87,11 @@ def custom_call(
         names.append("partition")
         avals_in.append(jax.core.ShapedArray((), np.uint32))
         args.append(_partition(ctx, group, call.ranks.world))
+    if prefetches:
+        _hook.ask(ctx)
+        names.append("prefetch")
+        avals_in.append(avals_in[names.index("x")])
+        args.append(args[names.index("x")])
     if scratch:
         results.append("scratch")
         avals_out.append(jax.core.ShapedArray(scratch, np.float32))
@@ -122,10 +132,16 @@ def attributes_of(call: Call, operands: Types, plan: Plan, group: str) -> dict[s
 
 
 def emit(
-    ctx: mlir.LoweringRuleContext, args: Sequence[Any], call: Call, plan: Plan, group: str
+    ctx: mlir.LoweringRuleContext,
+    args: Sequence[Any],
+    call: Call,
+    plan: Plan,
+    group: str,
+    target: Target,
 ) -> Sequence[Any]:
     """Emits the custom call for one array."""
     operands = call.one_rank(dict(zip(call.operands, ctx.avals_in, strict=True)))
     attributes = attributes_of(call, operands, plan, group)
     scratch = call.scratch(*call.message(operands)[:2])
-    return custom_call(ctx, args, call, group, attributes, scratch)
+    prefetches = target.prefetches(call, operands, plan)
+    return custom_call(ctx, args, call, group, attributes, scratch, prefetches=prefetches)

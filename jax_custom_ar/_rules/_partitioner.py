@@ -17,9 +17,10 @@ from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from jax_custom_ar._base import _compat, _native
-from jax_custom_ar._base._axes import Axes, entry_axes
+from jax_custom_ar._base._axes import entry_axes
 from jax_custom_ar._peers import _places, _setup
 from jax_custom_ar._planner._groups import digest
+from jax_custom_ar._rules import _hook
 from jax_custom_ar._rules._sharding import Layout, partition
 
 TARGET = f"{_native.TARGET}.partitioned"
@@ -68,8 +69,7 @@ def _rule(operands: Ties, results: Ties, values: Sequence[Any], types: Sequence[
 def emit(
     ctx: mlir.LoweringRuleContext,
     args: Sequence[Any],
-    mesh: Mesh | AbstractMesh,
-    manual_axes: Axes,
+    target: _places.Target,
     ties: tuple[Ties, Ties],
     choose: Chooser,
     identity: object,
@@ -81,7 +81,11 @@ def emit(
       choose: gives the work, or else for each result the operand that already is that.
       identity: whose `repr` is the same, in any process, only where `choose` does the same.
     """
-    mesh = _places.with_devices(mesh) or mesh  # now, while `jax.set_mesh` is sure to hold
+    assert target.mesh is not None
+    mesh = _places.with_devices(target.mesh) or target.mesh  # now, while `jax.set_mesh` holds
+    manual_axes = target.manual_axes
+    if target.may_prefetch:
+        _hook.ask(ctx)  # The call itself is lowered too late for that.
     devices = mesh.device_ids.tolist() if isinstance(mesh, Mesh) else None
     planning = _places.settings()
     place = (dict(mesh.shape), devices, sorted(map(str, manual_axes)), ctx.module_context.platforms)

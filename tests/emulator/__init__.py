@@ -71,6 +71,16 @@ def sent_bytes(rank, stray=False):
     return count(rank)
 
 
+def take_prefetches():
+    """The ranges of addresses that kernels have prefetched since the last call, in order."""
+    take, ends = ctypes.CDLL(str(_library())).emulated_take_prefetch, (ctypes.c_uint64 * 2)()
+    take.restype = ctypes.c_bool
+    found = []
+    while take(ends):
+        found.append(tuple(ends))
+    return sorted(found)
+
+
 def leave_room(rank, clusters):
     """From now on only so many of a rank's clusters run at a time. 0 is all of them."""
     ctypes.CDLL(str(_library())).emulated_leave_room(rank, clusters)

@@ -3,6 +3,7 @@
 
 #include <sys/mman.h>
 
+#include <array>
 #include <atomic>
 #include <chrono>
 #include <cstdio>
@@ -37,6 +38,8 @@ constexpr int kMultiprocessors = 32;
 constexpr uint32_t kLineBytes = 128;
 
 std::atomic<uint64_t> sent_bytes[kMaxWorld], stray_bytes[kMaxWorld];
+std::mutex prefetches_mutex;
+std::vector<std::array<uint64_t, 2>> prefetches;
 // If not 0, other work leaves a rank's GPU room for only this many clusters at a time.
 std::atomic<int> room[kMaxWorld];
 
@@ -407,6 +410,11 @@ void note_store(const void* address, int bytes) {
   if (!in_line) stray_bytes[rank].fetch_add(bytes, std::memory_order_relaxed);
 }
 
+void note_prefetch(const char* from, uint32_t bytes) {
+  std::lock_guard lock(prefetches_mutex);
+  prefetches.push_back({uintptr_t(from), uintptr_t(from + bytes)});
+}
+
 void fault(const char* what) {
   std::fprintf(stderr, "emulated GPU fault: %s\n", what);
   std::abort();
@@ -424,6 +432,15 @@ extern "C" __attribute__((visibility("default"))) uint64_t emulated_stray_bytes(
 
 extern "C" __attribute__((visibility("default"))) void emulated_leave_room(int rank, int clusters) {
   room[rank] = clusters;
+}
+
+// Takes the start and the end of one prefetched range, if any is left.
+extern "C" __attribute__((visibility("default"))) bool emulated_take_prefetch(uint64_t* range) {
+  std::lock_guard lock(prefetches_mutex);
+  if (prefetches.empty()) return false;
+  std::ranges::copy(prefetches.back(), range);
+  prefetches.pop_back();
+  return true;
 }
 
 // What the ranks of the latest exchange compared.

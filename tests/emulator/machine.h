@@ -36,6 +36,9 @@ void wait_for_copies(int groups_left);
 // Called before every store to memory that peers share, to count what crosses a link.
 void note_store(const void* address, int bytes);
 
+// Keeps the range for the tests, since a prefetch has no other effect.
+void note_prefetch(const char* from, uint32_t bytes);
+
 // Tell ThreadSanitizer that what a warp did before `publish` precedes what another does after
 // `observe` of the same token. Without it they do nothing.
 void publish(const void* token);

@@ -224,6 +224,11 @@ def test_the_switch_sums_16_bytes_in_float32_from_hopper_on(opcodes, kernel):
         assert not sums or counts["MEMBAR.SC.SYS"], f"sm_{architecture} lacks fence.proxy.alias"
 
 
+def test_decode_kernels_prefetch_on_hopper_alone(opcodes):
+    for architecture, counts in opcodes(DECODE):
+        assert count(counts, r"UBLKPF\.L2") == (architecture == HOPPER), architecture
+
+
 def test_fp4_is_converted_by_the_hardware_from_blackwell_on(opcodes):
     for kernel in (Kernel("Local"), *map(Kernel, EXCHANGES)):
         for architecture, counts in opcodes(kernel):

@@ -285,6 +285,15 @@ def test_products_of_sizes_that_have_no_kernel_are_refused(ranks, depth, columns
     assert_refused(ranks, "multiple of 64, and its columns of 8", operands, results, attributes)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "version", "message"),
+    [(np.int16, 2, "prefetch has the wrong dtype"), (BF16, 1, "operand prefetch needs version 2")],
+)
+def test_a_weight_to_prefetch_is_checked(ranks, dtype, version, message):
+    operands = {"x": ROWS, "prefetch": ((7, 9), dtype)}
+    assert_refused(ranks, message, operands, {"norm": ROWS}, {"version": version})
+
+
 def test_a_row_that_does_not_fit_the_workspace_is_refused(ranks):
     rows = ((4, 1, 1 << 20), BF16)
     sizes = {"elements": 1 << 20, "columns": 1 << 20}

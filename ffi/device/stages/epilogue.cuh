@@ -43,6 +43,10 @@ class Epilogue {
       load_eps();
     }
     if constexpr (kEarlyNormBias) load_norm_bias(part);
+  }
+
+  // Apart, since its address misses the constant cache, and no other load should wait for that.
+  CAR_DEVICE void prefetch_scale() {
     if constexpr (kEarlyScale) load_scale();
   }
 
@@ -167,13 +171,15 @@ class Epilogue {
         if constexpr (!kEarlyAddends) residual_.load_rest(p_.residual, true, kept);
         const Floats z = float_sum(s, residual_);
         CAR_UNROLL
-        for (int k = 0; k < C::K; ++k) kept.store_floats(p_.out_residual, k, z[k]);
+        for (int k = 0; k < C::K; ++k)
+          kept.template store_floats<C::kStoresResidualOnce>(p_.out_residual, k, z[k]);
         return z;
       }
     }
     const Words z = rounded_sum<C>(s, residual_.words());
     CAR_UNROLL
-    for (int k = 0; k < C::K; ++k) kept.store(p_.out_residual, k, z[k]);
+    for (int k = 0; k < C::K; ++k)
+      kept.template store<C::kStoresResidualOnce>(p_.out_residual, k, z[k]);
     if (kHas<C, kRare> && p_.rare.norm_before_rounding) return float_sum(s, residual_, false);
     return unpack_all<C>(z);
   }
@@ -336,7 +342,7 @@ class Epilogue {
   Team<C>& team_;
   const uint32_t row_, residual_row_;
   Stash<C> stash_;
-  Residual<C> residual_;
+  Residual<C, C::kLoadsResidualOnce> residual_;
   Parameter<C> bias_, pre_weight_, weight_, norm_bias_;
   Values<T> gains_{};
   uint32_t scale_ = 0, eps_ = 0;

@@ -49,8 +49,8 @@ class Lamport {
 
   // `w` must be sealed. In a stream it is held in the cache until it is cleared.
   CAR_DEVICE void send_if(bool wanted, char* to, Word w) const {
-    ptx::store_relaxed_if<C::kStreams ? Evict::kLast : Evict::kNormally>(wanted & !link_.failed(),
-                                                                         to, w);
+    constexpr Evict kEvict = C::kStreams && !C::kMayFitCache ? Evict::kLast : Evict::kNormally;
+    ptx::store_relaxed_if<kEvict>(wanted & !link_.failed(), to, w);
   }
 
   CAR_DEVICE static void clear_if(bool wanted, char* at) {

@@ -23,7 +23,7 @@
 
 namespace car::ptx {
 
-constexpr bool kBlackwell = false;
+constexpr bool kBlackwell = false, kHopper = true;
 
 inline uint32_t thread() { return machine::place().thread; }
 inline uint32_t threads() { return machine::place().threads; }
@@ -102,6 +102,11 @@ inline uint32_t load_half_if(bool wanted, const void* from, uint32_t otherwise) 
 template <int kBytes, bool kOnce = false>
 void store_if(bool wanted, char* to, Word w) {
   if (wanted) memcpy(aligned(to, kBytes), &w, kBytes);
+}
+
+inline void prefetch(const char* from, uint32_t bytes) {
+  aligned(from + bytes, kWordBytes);
+  machine::note_prefetch(aligned(from, kWordBytes), bytes);
 }
 
 template <class V>
