@@ -3,7 +3,7 @@
 namespace arena {
 namespace {
 
-constexpr size_t kBytes = size_t{10} << 30;
+constexpr size_t kBytes = size_t{12} << 30;
 constexpr size_t kAlignment = 512;
 
 size_t used = 0;
