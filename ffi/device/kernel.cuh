@@ -35,16 +35,13 @@ void fused_kernel(const CAR_CONSTANT Params p) {
     team.start_visit();
     const bool finishes = exchange.finishes(slot);
     Epilogue<C> epilogue(p, team, exchange.row(slot), exchange.residual_row(slot));
-    if (!kLoadsFirst && finishes) {
-      epilogue.prefetch();
-      epilogue.prefetch_scale();
-    }
+    if (!kLoadsFirst && finishes) epilogue.prefetch();
     exchange.before(slot);
     if (kLoadsFirst) epilogue.prefetch();
     if (kOpensLate) team.open();
     if constexpr (ptx::kHopper && C::kOneRow && !C::kNarrow) prefetch_next_weight(p);
-    if (kLoadsFirst) epilogue.prefetch_scale();
     if (finishes) {
+      epilogue.prefetch_scale();
       epilogue.run([&](const Part<C>& part) { return exchange.sum(slot, part); },
                    [&] { exchange.release(slot); });
     }

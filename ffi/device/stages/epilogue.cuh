@@ -23,6 +23,8 @@ class Epilogue {
   // A decode kernel's warps have nothing else to issue while the norm's partial sums travel.
   static constexpr bool kEarlyGains = C::K == 1 && !C::kNarrow;
   static constexpr bool kEarlyScale = C::kOneRow || !C::kIsFull;
+  // Its address misses the constant cache, and a decode kernel's other loads should not wait.
+  static constexpr bool kScaleApart = C::K == 1 && C::kOneRow && !C::kNarrow;
   static constexpr bool kOnlyLayerNorm = kHas<C, kCentred> && !kHas<C, kRare>;
   static constexpr bool kEarlyNormBias = kOnlyLayerNorm && C::K == 1;
 
@@ -43,11 +45,12 @@ class Epilogue {
       load_eps();
     }
     if constexpr (kEarlyNormBias) load_norm_bias(part);
+    if constexpr (kEarlyScale && !kScaleApart) load_scale();
   }
 
-  // Apart, since its address misses the constant cache, and no other load should wait for that.
+  // Any time between `prefetch` and `run`.
   CAR_DEVICE void prefetch_scale() {
-    if constexpr (kEarlyScale) load_scale();
+    if constexpr (kScaleApart) load_scale();
   }
 
   // `sum_of(part)` gives the sum over ranks, rounded to T. `meanwhile()` runs once all parts have
@@ -171,15 +174,17 @@ class Epilogue {
         if constexpr (!kEarlyAddends) residual_.load_rest(p_.residual, true, kept);
         const Floats z = float_sum(s, residual_);
         CAR_UNROLL
-        for (int k = 0; k < C::K; ++k)
+        for (int k = 0; k < C::K; ++k) {
           kept.template store_floats<C::kStoresResidualOnce>(p_.out_residual, k, z[k]);
+        }
         return z;
       }
     }
     const Words z = rounded_sum<C>(s, residual_.words());
     CAR_UNROLL
-    for (int k = 0; k < C::K; ++k)
+    for (int k = 0; k < C::K; ++k) {
       kept.template store<C::kStoresResidualOnce>(p_.out_residual, k, z[k]);
+    }
     if (kHas<C, kRare> && p_.rare.norm_before_rounding) return float_sum(s, residual_, false);
     return unpack_all<C>(z);
   }
