@@ -16,7 +16,7 @@ from jax_custom_ar._rules import _scheduled
 from jax_custom_ar._rules._scheduled import local
 
 # In the attributes of a call whose last operand holds the weight's place.
-_HAS_PLACE = re.compile(rb'\boperands = "[^"]* prefetch"')
+_HAS_PLACE = re.compile(rb' operands = "[^"]* prefetch"')
 
 _VIEWS = ("get-tuple-element", "bitcast")
 _NO_KERNEL = (*_VIEWS, "parameter", "constant", "tuple", "partition-id")
@@ -95,6 +95,8 @@ def _link_in(computation: Any, schedule: Any, computations: dict[int, Any]) -> b
 
 def link(serialized: bytes) -> bytes | None:
     """The program with each call's weight in its place, or None if nothing changes."""
+    if not _HAS_PLACE.search(serialized):  # XLA also shows it each trial of its autotuner.
+        return None
     module = _scheduled.Module.FromString(serialized)
     computations = {computation.id: computation for computation in module.computations}
     changed = [

@@ -160,12 +160,17 @@ def test_a_call_that_awaits_the_partitioner_is_given_its_share(monkeypatch):
     assert prefetched(compiled_both_ways(monkeypatch, lambda: jax.jit(layer), x, w)) == [H * 384]
 
 
+def name_of(program):
+    """A serialised module starts with a tag, its name's length, and that name."""
+    return program[2 : 2 + program[1]].decode()
+
+
 @pytest.fixture
 def shown(monkeypatch):
-    """The programs that XLA shows the pass."""
-    programs = []
-    monkeypatch.setattr(_next_weights, "link", programs.append)
-    return programs
+    """The names of the programs that XLA shows the pass. On a GPU, its autotuner adds trials."""
+    names = []
+    monkeypatch.setattr(_next_weights, "link", lambda program: names.append(name_of(program)))
+    return names
 
 
 @ALONE
@@ -183,7 +188,7 @@ def test_other_programs_do_not_go_through_the_hook(shown):
     lowered.compile()
     jax.clear_caches()
     jax.jit(other).lower().compile()
-    assert len(shown) == 1
+    assert [name for name in shown if name.startswith("jit_")] == ["jit_ahead_of_time"]
 
 
 @ALONE
@@ -199,19 +204,24 @@ def test_nor_does_one_whose_constants_could_overflow_it(monkeypatch, shown, limi
 
 @ALONE
 def test_a_compile_that_fails_takes_the_hook_away(monkeypatch):
-    def refuse(program):
-        raise ValueError("refused by the test")
+    refused = []
 
-    def refused(x, w):
+    def refuse(program):
+        if name_of(program).startswith("jit_"):
+            refused.append(name_of(program))
+            raise ValueError("refused by the test")
+
+    def asks(x, w):
         return layer(x, w)
 
     def afterwards(x):
         return x * 6
 
     monkeypatch.setattr(_next_weights, "link", refuse)
-    with pytest.raises(jax.errors.JaxRuntimeError, match="refused by the test"):
-        jax.jit(refused).lower(random(4, H), random(H, 384)).compile()
+    with pytest.raises(jax.errors.JaxRuntimeError):
+        jax.jit(asks).lower(random(4, H), random(H, 384)).compile()
     assert jax.jit(afterwards)(2) == 12
+    assert refused == ["jit_asks"]
 
 
 @ALONE
