@@ -68,6 +68,13 @@ def test_relative_links_resolve(page):
     assert not broken
 
 
+@each(PAGES)
+def test_a_tables_rows_have_as_many_cells_as_its_header(page):
+    for table in re.findall(r"(?:^\|.*\n)+", prose(page), re.MULTILINE):
+        cells = {row: len(re.findall(r"(?<!\\)\|", row)) for row in table.splitlines()}
+        assert not [row for row in cells if cells[row] != cells[table.partition("\n")[0]]]
+
+
 @each([*PAGES, *sorted((ROOT / "tests/models").glob("*.pml"))])
 def test_paths_exist(page):
     """Those from the repository's root, and those that start with a folder of the package."""
