@@ -85,7 +85,8 @@ class Sections:
 
     def narrow(self) -> Rows:
         """rms_norm of short rows against XLA's code. The target is at most 1.05."""
-        shapes = [*itertools.product((32, 4096, 65536), (64, 128, 512)), (8192, 96), (8192, 256)]
+        shapes = [*itertools.product((1, 32, 4096, 65536), (64, 128, 512))]
+        shapes += [(8192, 96), (8192, 256)]
         return self._with_either_weight(shapes)
 
     def wide(self) -> Rows:
@@ -98,7 +99,10 @@ class Sections:
             usual = self._work("norm", 1, rows, columns)
             works = {"bfloat16": usual, "float32": _WithFloat32Weight(**vars(usual))}
             for dtype, work in works.items():
-                contenders = {"ours": self._ours(work), "xla": self._xla(work)}
+                # A call of a µs or two is lost in the host's jitter unless its chain is long.
+                links = self._links(work, 256 if work.nbytes <= 4 << 20 else 20)
+                steps = {"ours": fused(work, "auto"), "xla": unfused(work, None)}
+                contenders = {name: Contender(work, step, links) for name, step in steps.items()}
                 yield self._row(contenders, f"{dtype} weight")
 
     def host(self) -> Rows:
