@@ -32,9 +32,10 @@ struct Config {
   // is sent does not push the rest out.
   static constexpr bool kMayFitCache =
       kRows == Rows::kMany && kFixedWorld != 0 && !(kFeatures & (kExpertSum | kExpertGather));
-  // Whether the epilogue streams its residual. One of float32 is no slower if it does not.
-  static constexpr bool kLoadsResidualOnce = kStreams && (kIsFull || !(kFeatures & kFloatResidual));
-  static constexpr bool kStoresResidualOnce = kLoadsResidualOnce && !kMayFitCache;
+  // Whether the residual is streamed, and x when it is read again. With a float32 residual, serving
+  // batches are faster if neither is.
+  static constexpr bool kLoadsInputsOnce = kStreams && (kIsFull || !(kFeatures & kFloatResidual));
+  static constexpr bool kStoresResidualOnce = kLoadsInputsOnce && !kMayFitCache;
   static constexpr int kWorld = kFixedWorld;  // 0 is any
   static constexpr bool kPaired = false;
 

@@ -30,7 +30,8 @@ class OneShot : public Linked<C> {
     } else {
       if constexpr (kReloads) {
         own_ = {};
-        if (finishes(slot)) own_ = team_.first_part(this->row(slot)).load(p_.x);
+        const Part<C> part = team_.first_part(this->row(slot));
+        if (finishes(slot)) own_ = part.template load<C::kLoadsInputsOnce>(p_.x);
       }
       Words sent;
       if (slot + lead() < p_.rows) push(slot + lead(), sent);

@@ -347,7 +347,7 @@ class Epilogue {
   Team<C>& team_;
   const uint32_t row_, residual_row_;
   Stash<C> stash_;
-  Residual<C, C::kLoadsResidualOnce> residual_;
+  Residual<C, C::kLoadsInputsOnce> residual_;
   Parameter<C> bias_, pre_weight_, weight_, norm_bias_;
   Values<T> gains_{};
   uint32_t scale_ = 0, eps_ = 0;
