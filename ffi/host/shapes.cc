@@ -25,6 +25,8 @@ constexpr int kUnqueuedExpertWarps = kSchedulers;
 constexpr int kUnqueuedWideningWarps = kUnqueuedWarps - 1;
 // A row's only block is slower than two halves from this many warps, which all wait at once.
 constexpr int kHalvedWarps = 14;
+// Fewer blocks than this cannot ask for a prefetch as fast as the memory delivers it.
+constexpr int kPrefetchingBlocks = 32;
 // Narrow rows take a vector a thread up to this many warps a multiprocessor.
 constexpr int kThinNarrowWarps = 32;
 // From this many rows a multiprocessor, a norm is bound by throughput and not by latency.
@@ -111,7 +113,8 @@ class Chooser {
     // With more vectors a thread, the norm's weight is loaded late, and would wait for the
     // prefetch.
     if (local() && !call_.next_weight.empty()) {
-      const int cluster = std::bit_ceil(unsigned(ceil_div(warps, unqueued)));
+      const int sharing = std::min({ceil_div(kPrefetchingBlocks, rows), warps / 2, kMaxCluster});
+      const int cluster = std::bit_ceil(unsigned(std::max(ceil_div(warps, unqueued), sharing)));
       if (Fit f = smallest_cluster(1, std::max(spread, cluster), rows); f.teams) return f;
     }
     // Few rows are a race against latency, which one vector a thread wins.

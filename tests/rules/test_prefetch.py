@@ -69,6 +69,19 @@ def test_a_norm_is_given_the_next_weight(monkeypatch, rows):
     assert prefetched(program) == [H * 384]
 
 
+@ALONE
+@pytest.mark.parametrize(("rows", "columns"), [(1, 1032), (3, 2880), (4, 3584), (7, 4096)])
+def test_few_rows_keep_their_bits_in_the_wider_clusters(monkeypatch, rows, columns):
+    def both(x, residual, gains, w):
+        out = car.rms_norm(x, residual=residual, weight=gains)
+        return out.norm, out.residual, out.norm @ w
+
+    arrays = *random(2, rows, columns), random(columns), random(columns, 512)
+    dtype = BF16 if jax.default_backend() == "gpu" else F32  # A CPU widens the weight first.
+    program = compiled(monkeypatch, both, *(a.astype(dtype) for a in arrays))
+    assert prefetched(program) == [columns * 512]
+
+
 @pytest.mark.needs(kernels="cuda", ranks="vmap")
 @pytest.mark.parametrize("rows", [1, 16, 64])
 def test_a_transposed_bfloat16_weight_is_found(monkeypatch, rows):
@@ -143,6 +156,14 @@ def test_the_blocks_prefetch_the_start_of_the_weight_once(rows, columns):
     assert all(one[1] == other[0] for one, other in itertools.pairwise(ranges))
     most = min(w.nbytes, MOST_BYTES, len(ranges) * MOST_BLOCK_BYTES)
     assert most - 128 * len(ranges) < ranges[-1][1] - ranges[0][0] <= most
+
+
+@EMULATED
+@pytest.mark.parametrize(("rows", "blocks"), [(1, 8), (4, 32), (8, 32)])
+def test_few_rows_spread_the_prefetch_over_more_blocks(rows, blocks):
+    emulator.take_prefetches()
+    jax.jit(layer)(random(rows, 2048), random(2048, 512)).block_until_ready()
+    assert len(emulator.take_prefetches()) == blocks
 
 
 @EMULATED
