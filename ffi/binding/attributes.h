@@ -11,7 +11,7 @@ namespace car::binding {
 
 // Stored programs outlive the library. So a new version only adds attributes and roles, and a call
 // that lacks them means what it always did.
-constexpr int kVersion = 2;
+constexpr int kVersion = 3;
 
 // By name. std::monostate stands for any type that no attribute has.
 using Attributes = std::map<std::string, std::variant<std::monostate, int64_t, float, std::string>>;

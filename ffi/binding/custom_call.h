@@ -30,6 +30,8 @@ class CustomCall {
 
   int shares() const { return collective_.halves() == Halves::kGather ? plan().world : 1; }
 
+  std::string program_;
+  uint64_t program_identity_;  // of the version and the program, which are read first
   Collective collective_;
   std::optional<Leaves> leaves_;  // or else the next three
   std::optional<Source> source_;

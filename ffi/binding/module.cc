@@ -4,6 +4,10 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <atomic>
+#include <cstdio>
+#include <cstdlib>
+
 #include "binding/handlers.h"
 #include "host/registry.h"
 
@@ -36,6 +40,15 @@ void open(Group& group, const std::string& key,
   group.open(local_ranks);
 }
 
+std::atomic<bool> exit_must_fail = false;
+
+// Python has ended by now, so none of its exit handlers is skipped.
+void replace_success(int status, void*) {
+  if (!exit_must_fail || status != EXIT_SUCCESS) return;
+  std::fflush(nullptr);
+  std::_Exit(EXIT_FAILURE);
+}
+
 }  // namespace
 }  // namespace car
 
@@ -43,6 +56,9 @@ NB_MODULE(_ffi, m) {
   using namespace car;
   const nb::call_guard<nb::gil_scoped_release> may_block;
   nb::set_leak_warnings(false);  // groups live as long as the process
+
+  on_exit(replace_success, nullptr);
+  m.def("fail_at_exit", [] { exit_must_fail = true; });
 
   m.attr("CUDA_VERSION") = runtime::cuda_version();
   m.def("handlers", [] {

@@ -27,9 +27,7 @@ void fused_kernel(const CAR_CONSTANT Params p) {
   // The next product can then take each multiprocessor that the first one leaves.
   if (p.between_products) ptx::let_next_kernel_start();
   ptx::wait_for_earlier_kernels();
-  // XLA's own kernels take this offer too, and their waiting blocks can fill a GPU that ranks
-  // share.
-  if (p.dependent_launch) ptx::let_next_kernel_start();
+  if (p.next_is_ours) ptx::let_next_kernel_start();
 
   auto visit = [&](int slot) {
     team.start_visit();
@@ -69,7 +67,7 @@ void leaves_kernel(const CAR_CONSTANT LeafParams p) {
   Team<C> team(p);
   Exchange<C> exchange(p, team);
   ptx::wait_for_earlier_kernels();
-  if (p.dependent_launch) ptx::let_next_kernel_start();
+  if (p.next_is_ours) ptx::let_next_kernel_start();
 
   exchange.begin();
   CAR_NO_UNROLL
@@ -93,7 +91,7 @@ void backward_kernel(const CAR_CONSTANT Params p) {
   Team<C> team(p);
   Exchange<C> exchange(p, team);
   ptx::wait_for_earlier_kernels();
-  if (p.dependent_launch) ptx::let_next_kernel_start();
+  if (p.next_is_ours) ptx::let_next_kernel_start();
 
   const Totals<C> totals(p, team);
   totals.resume();

@@ -136,7 +136,7 @@ class ProductBlock {
   template <bool kWithWeights>
   CAR_DEVICE void start_inputs() const {
     ptx::wait_for_earlier_kernels();
-    if (p_.dependent_launch) ptx::let_next_kernel_start();
+    if (p_.next_is_ours) ptx::let_next_kernel_start();
     char* to = stages_;
     CAR_NO_UNROLL
     for (uint32_t turn = 0; turn < kStages; ++turn, to += kStageBytes) {

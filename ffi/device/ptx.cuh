@@ -297,6 +297,9 @@ CAR_DEVICE void fence_aliases() { CAR_SINCE_HOPPER("fence.proxy.alias;" :: : "me
 CAR_DEVICE void wait_for_earlier_kernels() {
   CAR_SINCE_HOPPER("griddepcontrol.wait;" :: : "memory");
 }
+
+// Only a kernel of ours may be let in. Ours read nothing that is being written until they have
+// waited, but the compiler moves the read-only loads of XLA's kernels above their wait.
 CAR_DEVICE void let_next_kernel_start() { CAR_SINCE_HOPPER("griddepcontrol.launch_dependents;"); }
 
 // Clusters. A mailbox is a barrier that counts the bytes delivered to its block.

@@ -85,7 +85,7 @@ void sharded_norm_kernel(const CAR_CONSTANT LeafParams p) {
   Link<C> link(p);
   const Lamport<C> lamport(link);
   ptx::wait_for_earlier_kernels();
-  if (p.dependent_launch) ptx::let_next_kernel_start();
+  if (p.next_is_ours) ptx::let_next_kernel_start();
 
   // Lane r deals with rank r.
   const bool active = lane() < link.world();

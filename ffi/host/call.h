@@ -34,6 +34,7 @@ struct Call {
   int scratch_rows = 0;
   Pass pass = Pass::kForward;
   uint64_t identity = 0;  // whatever else ranks must agree on, such as the shape
+  uint64_t program = 1;   // a hash of what tells the call's program from others
   // With several arrays, `elements` and `columns` are unused. So are tensors in `params`.
   std::vector<Leaf> leaves;
   uint32_t leaf_rows = 0;  // of each, for a norm

@@ -183,7 +183,7 @@ std::string Group::describe(Failure failure, uint64_t fingerprints) const {
       break;
     case FailureKind::kOverlapped:
       text << culprit << " ran " << call << " at the same time as another on the same workspace; "
-           << "XLA's CONCURRENT command-buffer scheduling is not supported";
+           << "a program's calls must run on one stream, in turn";
       break;
     default:
       text << call << " was abandoned while " << reporter << " waited for " << culprit;

@@ -69,7 +69,6 @@ Launch::Launch(const Call& call, const Limits& limits, std::optional<Shape> shap
   const Fit chosen = fit_call(call, p, limits, shape);
   if (!chosen.teams) throw std::invalid_argument("no kernel fits this call");
   kernel_ = chosen.kernel;
-  p.dependent_launch = limits.dependent_launch;
   p.between_products = limits.dependent_launch && first_ && next_;
   p.cluster_shift = std::countr_zero(unsigned(chosen.cluster));
   if (chosen.lanes) {
@@ -183,7 +182,7 @@ void Launch::take_fingerprint(const Call& call) {
   params_.peers.fingerprint = hash >> 32;
 }
 
-// A start knows nothing of its finish's epilogue, so ranks compare only the message.
+// A start knows nothing of its finish's epilogue, so ranks compare the program and the message.
 void Launch::set_pair(const Call& call) {
   Peers& pair = params_.pair = params_.peers;
   params_.peers.lamport_at = kControlBytes;
@@ -191,7 +190,7 @@ void Launch::set_pair(const Call& call) {
   pair.workspaces += pair.control_at;
   pair.lamport_at = kPairControlBytes;
   pair.lamport_bytes = pair_bytes(pair.workspace_bytes);
-  pair.fingerprint = mixed(1, call.dtype, call.elements, call.columns, pair.world) >> 32;
+  pair.fingerprint = mixed(call.program, call.dtype, call.elements, call.columns, pair.world) >> 32;
   // A program may have been planned for a larger workspace. Its starts then send nothing.
   if (slots_ * pair.world * pair.row_bytes > pair.lamport_bytes) pair.lamport_bytes = 0;
 }
@@ -205,6 +204,8 @@ void Launch::launch_pieces(Params& p, void* stream) const {
         std::min<int64_t>(grid_.blocks, ceil_div(int64_t(p.rows), teams_per_block_) * grid.cluster);
     p.peers.epoch_share = p.pair.epoch_share = (1 << kEpochShift) / grid.blocks;
     p.peers.epoch_remainder = p.pair.epoch_remainder = (1 << kEpochShift) % grid.blocks;
+    const bool last = first + piece_slots_ >= slots_ && !next_ && !totals_;
+    p.next_is_ours = grid.dependent_launch && !last;
     runtime::launch(*kernel_, grid, p, stream);
   }
 }
@@ -220,6 +221,7 @@ void Launch::run(void* stream) const {
   next_.run(stream);
   if (!totals_) return;
   p.peers = {};
+  p.next_is_ours = false;
   runtime::Grid grid = grid_;
   grid.blocks = p.backward.totals() * ceil_div(p.columns, kTotalsColumns);
   grid.threads = totals_->max_threads;

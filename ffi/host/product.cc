@@ -76,7 +76,7 @@ ProductLaunch::ProductLaunch(const Product& product, Dtype dtype, const Limits& 
   params_ = {.rows = uint32_t(product.rows),
              .depth = uint32_t(product.depth),
              .cluster_shift = uint32_t(std::countr_zero(unsigned(cluster))),
-             .dependent_launch = limits.dependent_launch,
+             .next_is_ours = limits.dependent_launch,
              .follows_exchange = follows_exchange};
   uint32_t clusters = 0;
   for (size_t i = 0; i < product.weights.size(); ++i) {
@@ -97,6 +97,7 @@ void ProductLaunch::run(void* stream) const {
   for (int copy = 0; kernel_ && copy < product_.copies; ++copy) {
     auto at = [&](const Tensor& t) { return t.data + copy * t.rank_stride; };
     ProductParams p = params_;
+    p.next_is_ours &= !p.follows_exchange || copy + 1 < product_.copies;
     p.input = at(product_.input);
     for (size_t i = 0; i < product_.weights.size(); ++i) {
       p.weights[i].values = at(product_.weights[i].values);

@@ -127,7 +127,7 @@ struct Params {
   int cluster_shift;
   float inverse_columns;
   CommonOptions options;
-  bool dependent_launch;
+  bool next_is_ours;      // the next kernel is of the same call, and may start early
   uint8_t lane_shift;     // a narrow row has 1 << lane_shift lanes
   bool between_products;  // of the same call, with dependent launch
   bool prefetches;

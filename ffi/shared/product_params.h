@@ -44,7 +44,7 @@ struct ProductParams {
   const char* input;
   uint32_t rows, depth;
   uint32_t cluster_shift;
-  bool dependent_launch;
+  bool next_is_ours;      // the next kernel is of the same call, and may start early
   bool follows_exchange;  // so that its weights are ready before its input is
   Weight weights[kMaxProductWeights];
 };

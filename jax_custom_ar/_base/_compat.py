@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import inspect
 import math
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -45,9 +47,9 @@ def job() -> tuple[int, int, str | None]:
 
 
 def around_compiling(
-    context: Callable[[Any, dict[str, Any]], contextlib.AbstractContextManager[None]],
+    context: Callable[[Any, Any], contextlib.AbstractContextManager[None]],
 ) -> None:
-    """Compiles each program inside `context(module, compiler_options)`.
+    """Compiles each program inside `context(module, compile_options)`.
 
     Neither lowering nor a handler is told those options, and JAX has no hook for them.
     """
@@ -60,10 +62,18 @@ def around_compiling(
         options = (a for a in given if isinstance(a, _xla_client.CompileOptions))
         with contextlib.ExitStack() as stack:
             for module, own in zip(modules, options, strict=False):
-                stack.enter_context(context(module, dict(own.env_option_overrides)))
+                stack.enter_context(context(module, own))
             return compile_program(*args, **keywords)
 
     _compiler.compile_or_get_cached = inside
+
+
+def being_lowered() -> tuple[str, Any]:
+    """The name and the jaxpr of the whole program, which JAX does not show to a lowering rule."""
+    code = inspect.unwrap(_mlir.lower_jaxpr_to_module).__code__
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    found = next(frame for frame in frames if frame.f_code is code).f_locals
+    return found["module_name"], found["jaxpr"].jaxpr
 
 
 def is_unspecified(sharding: Any) -> bool:

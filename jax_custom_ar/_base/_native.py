@@ -12,7 +12,7 @@ from jax_custom_ar._base import _config
 TARGET = "jax_custom_ar"
 MEETING_TARGET = "meet_for_jax_custom_ar"
 # Stored programs hold the custom call's attributes. Change what one means only with a new version.
-ATTRIBUTE_VERSION = 2
+ATTRIBUTE_VERSION = 3
 OLDEST_JAXLIB = (0, 10, 2)
 _OLDEST_WITH_CUDA_HOOK = (0, 11, 2)
 

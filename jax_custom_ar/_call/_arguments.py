@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,14 +14,6 @@ FLOAT32 = np.finfo(np.float32)
 Arrays = dict[str, jax.Array]
 Types = Mapping[str, Any]  # anything with .shape and .dtype
 Shape = tuple[int, ...]
-
-
-class Since(NamedTuple):
-    """An attribute that the custom call gained in `version`. At its default it is left out."""
-
-    version: int
-    value: Any
-    default: Any
 
 
 def array(label: str, value: Any) -> jax.Array:

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from jax_custom_ar._base import _config
 from jax_custom_ar._base._axes import Axes
-from jax_custom_ar._call._arguments import Shape, Since, flag
+from jax_custom_ar._call._arguments import Shape, flag
 from jax_custom_ar._planner import _exchanges
 from jax_custom_ar._planner._exchanges import Halves
 
@@ -101,5 +101,5 @@ class Collective:
             "ranks": 1 if self.stacked is None else self.world,
             "stacked": " ".join(self.stacked or ()),
             "shard_residual": self.has_owners and self.world > 1,
-            "halves": Since(2, self.halves if self.world > 1 else "both", "both"),
+            "halves": self.halves if self.world > 1 else "both",
         }

@@ -15,7 +15,6 @@ from jax_custom_ar._call._arguments import (
     FLOAT32,
     Arrays,
     Shape,
-    Since,
     Types,
     expect_dtype,
     expect_shape,
@@ -28,15 +27,11 @@ from jax_custom_ar._call._quant import FP8, NVFP4, Format, Quant
 
 BEFORE_RESIDUAL = ("bias", "pre_weight", "residual")  # the operands that change that result
 OPERANDS = (*BEFORE_RESIDUAL, "weight", "scale", "eps", "norm_bias")
-# The custom call's first version with each, if that is not 1.
-OPERANDS_SINCE = dict.fromkeys(
-    ("eps", "norm_input", "norm_bias", "expert_bias", "expert_ids", "a", "ticket"), 2
-)
 # The operands that do not reach a result, and so cannot make it vary over a mesh axis.
 UNUSED_BY = {"residual": ("weight", "norm_bias", "scale"), "norm": ("scale",)}
 
 _NO_QUANT = {"quant": "none", "quant_block": 0, "swizzled": False}
-_LATER_FLAGS = ("wide_norm", "pre_norm", "subtract_mean", "norm_before_rounding")
+_FLAGS = ("wide_norm", "pre_norm", "subtract_mean", "norm_before_rounding")
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -107,7 +102,7 @@ class Epilogue:
             "weight_offset": self.weight_offset,
             "round_before_weight": self.round_before_weight,
             **(self.quant.attributes(columns) if self.quant else _NO_QUANT),
-            **{name: Since(2, getattr(self, name), False) for name in _LATER_FLAGS},
+            **{name: getattr(self, name) for name in _FLAGS},
         }
 
 

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import jax
 
-from jax_custom_ar._call._arguments import Since, Types
+from jax_custom_ar._call._arguments import Types
 from jax_custom_ar._call._call import Call
 from jax_custom_ar._call._epilogue import Epilogue
 from jax_custom_ar._planner._strategies import Request
@@ -55,7 +55,7 @@ class Leaves(Call):
         options, dtype = self.epilogue or Epilogue(), operands["x0"].dtype
         return {
             "call": f"{self.name}({len(sizes)} of {dtype}, {sum(sizes)} wide) by {exchange}",
-            "leaves": Since(2, " ".join(map(str, sizes)), ""),
+            "leaves": " ".join(map(str, sizes)),
             "rows": math.prod(shapes[0][:-1]) if self.epilogue else 0,
             "exchange": "squares" if self.epilogue else exchange,
             "eps": options.eps,

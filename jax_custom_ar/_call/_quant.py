@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_custom_ar._call._arguments import FLOAT32, Since, flag, number, scalar
+from jax_custom_ar._call._arguments import FLOAT32, flag, number, scalar
 from jax_custom_ar._call._scale_layouts import (
     BlockLayout,
     DynamicLayout,
@@ -76,16 +76,15 @@ class Format:
         return shape_in(self.layout, (*shape[:-1], self.blocks(shape[-1])))
 
     def attributes(self, columns: int) -> dict[str, Any]:
-        later_kind = self.kind in ("mxfp4", "dynamic_int8")
         tiles = "none" if self.layout in ("linear", "swizzled") else self.layout
         return {
-            "quant": Since(2, self.kind, None) if later_kind else self.kind,
+            "quant": self.kind,
             "quant_block": self.block_columns(columns),
             "swizzled": self.layout == "swizzled",
-            "tiles": Since(2, tiles, "none"),
-            "power_of_two": Since(2, self.power_of_two, False),
-            "min_scale": Since(2, self.min_scale, 0.0),
-            "max_abs": Since(2, self.max_abs, _NO_CEILING),
+            "tiles": tiles,
+            "power_of_two": self.power_of_two,
+            "min_scale": self.min_scale,
+            "max_abs": self.max_abs,
         }
 
 

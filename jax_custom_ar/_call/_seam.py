@@ -9,7 +9,7 @@ from jax import lax
 
 from jax_custom_ar._base import _config
 from jax_custom_ar._call import _epilogue
-from jax_custom_ar._call._arguments import Since, Types, pick
+from jax_custom_ar._call._arguments import Types, pick
 from jax_custom_ar._call._call import Call
 from jax_custom_ar._planner import _products
 
@@ -98,7 +98,7 @@ class Seam(Call):
 
     def attributes(self) -> dict[str, Any]:
         return {
-            "w_transposed": Since(2, self.w_transposed, False),
-            "next_transposed": Since(2, self.next_transposed, False),
-            "single": Since(2, " ".join(self.single()), ""),
+            "w_transposed": self.w_transposed,
+            "next_transposed": self.next_transposed,
+            "single": " ".join(self.single()),
         }

@@ -17,7 +17,7 @@ from jax_custom_ar._base import _config, _native
 from jax_custom_ar._base._axes import AxisName
 from jax_custom_ar._base._errors import CollectiveError, FallbackWarning
 from jax_custom_ar._call import _collective
-from jax_custom_ar._peers import _driver, _scheduling
+from jax_custom_ar._peers import _driver
 from jax_custom_ar._peers._nvml import GpuFacts
 from jax_custom_ar._peers._peer_memory import GRANULE, Workspace
 from jax_custom_ar._peers._setup import Settings, Setup
@@ -31,6 +31,7 @@ _EXIT_SECONDS = 2.0
 
 _lock = threading.RLock()
 _open: dict[tuple[Groups, tuple[jax.Device, ...]], "Connection"] = {}
+_untold: list[str] = []  # failures of closed connections that nothing has raised
 
 
 class Connection:
@@ -52,7 +53,6 @@ class Connection:
             groups.world, "none", "the devices are not NVIDIA GPUs, so calls run as plain JAX"
         )
         if all(map(_driver.is_cuda, devices)) and not _config.disabled():
-            _scheduling.refuse_concurrent()
             _native.apply_environment()
             setup = Setup(devices, groups, settings)
             setup.run()
@@ -97,8 +97,8 @@ class Connection:
     ) -> None:
         if kind is None:
             self.close()
-        else:
-            self._close(_EXIT_SECONDS)
+        elif failure := self._close(_EXIT_SECONDS):
+            _untold.append(failure)
 
     def __repr__(self) -> str:
         state = "closed" if self.closed else self.topology.reason
@@ -277,4 +277,7 @@ def _close_all() -> None:
     for connection in list(_open.values()):
         with contextlib.suppress(RuntimeError):  # The CUDA context may have failed already.
             if failure := connection._close(_EXIT_SECONDS):
-                print(f"jax_custom_ar.CollectiveError: {failure}", file=sys.stderr)
+                _untold.append(failure)
+    for failure in _untold:
+        _native.module.fail_at_exit()
+        print(f"jax_custom_ar.CollectiveError: {failure}", file=sys.stderr)

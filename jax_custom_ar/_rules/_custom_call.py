@@ -13,16 +13,15 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
 from jax_custom_ar._base import _native
-from jax_custom_ar._call._arguments import Shape, Since, Types
+from jax_custom_ar._call._arguments import Shape, Types
 from jax_custom_ar._call._call import Call
-from jax_custom_ar._call._epilogue import OPERANDS_SINCE, Epilogue
+from jax_custom_ar._call._epilogue import Epilogue
 from jax_custom_ar._peers._places import Target
 from jax_custom_ar._planner._route import Plan
-from jax_custom_ar._rules import _hook
+from jax_custom_ar._rules import _hook, _programs
 
 MAX_COLUMNS = 1 << 28
 
-_BUFFERS_SINCE = OPERANDS_SINCE | {"prefetch": 2}
 _ENCODINGS: dict[type, Any] = {bool: np.int64, int: np.int64, float: np.float32, str: str}
 
 
@@ -33,18 +32,9 @@ def describe(call: Call, operands: Types, exchange: str) -> str:
     return f"{call.name}({operands['x'].dtype}[{shape}]{quant}) by {exchange}"
 
 
-def versioned(attributes: dict[str, Any], operands: Sequence[str] = ()) -> dict[str, Any]:
-    """The attributes in the lowest version that says the call, so that older handlers run it.
-
-    The first handler has no defaults, so every attribute of version 1 is always written.
-    """
-    later = {name: a for name, a in attributes.items() if isinstance(a, Since)}
-    used = {name: a for name, a in later.items() if a.value != a.default}
-    plain = {name: a for name, a in attributes.items() if name not in later}
-    plain |= {name: a.value for name, a in used.items()}
-    versions = [a.version for a in used.values()] + [_BUFFERS_SINCE.get(n, 1) for n in operands]
-    plain["version"] = max(versions, default=1)
-    return {name: _ENCODINGS[type(value)](value) for name, value in plain.items()}
+def _encoded(attributes: dict[str, Any]) -> dict[str, Any]:
+    attributes = attributes | {"version": _native.ATTRIBUTE_VERSION}
+    return {name: _ENCODINGS[type(value)](value) for name, value in attributes.items()}
 
 
 def _partition(ctx: mlir.LoweringRuleContext, group: str, world: int) -> Any:
@@ -55,10 +45,9 @@ def _partition(ctx: mlir.LoweringRuleContext, group: str, world: int) -> Any:
     ends. So the devices first meet on the host. Equal meetings are pure, and XLA keeps one of them.
     """
     partition = stablehlo.partition_id()
-    # An export knows nothing of its processes, and must run on releases that have no meeting.
-    if ctx.module_context.lowering_parameters.for_export:
-        return partition
-    if jax.device_count() == jax.process_count():
+    # An export does not know how its devices will be shared among processes.
+    exported = ctx.module_context.lowering_parameters.for_export
+    if not exported and jax.device_count() == jax.process_count():
         return partition
     scalar = [jax.core.ShapedArray((), np.uint32)]
     rule = jax.ffi.ffi_lowering(_native.MEETING_TARGET, operand_output_aliases={0: 0})
@@ -87,6 +76,7 @@ def custom_call(
         names.append("partition")
         avals_in.append(jax.core.ShapedArray((), np.uint32))
         args.append(_partition(ctx, group, call.ranks.world))
+        attributes = attributes | {"program": _programs.name()}
     if prefetches:
         _hook.ask(ctx)
         names.append("prefetch")
@@ -106,7 +96,7 @@ def custom_call(
     rule = jax.ffi.ffi_lowering(
         _native.TARGET, operand_output_aliases=aliases, has_side_effect="ticket" in names
     )
-    attributes = versioned(attributes, names + results)
+    attributes = _encoded(attributes)
     values = rule(ctx.replace(avals_in=avals_in, avals_out=avals_out), *args, **attributes)
     return list(values)[: len(call.results)]
 
@@ -123,7 +113,7 @@ def attributes_of(call: Call, operands: Types, plan: Plan, group: str) -> dict[s
         "call": describe(call, operands, exchange),
         "elements": rows * length,
         "columns": columns,
-        "run_rows": Since(2, run_rows if group else 0, 0),
+        "run_rows": run_rows if group else 0,
         "exchange": exchange,
         "second_island": sum(1 << rank for island in plan.islands[1:] for rank in island),
         **call.source.attributes(),

@@ -11,8 +11,10 @@ from jax_custom_ar._base import _native
 from jax_custom_ar._call._quant import NormOutput, Quant
 from jax_custom_ar._call._source import ExpertGather, ExpertSum
 
-# `jax.export` refuses custom calls that JAX does not itself keep stable. Ours carries a version.
-EXPORT_CHECKS = (export.DisabledSafetyCheck.custom_call(_native.TARGET),)
+# `jax.export` refuses custom calls that JAX does not itself keep stable. We keep ours stable.
+EXPORT_CHECKS = tuple(
+    map(export.DisabledSafetyCheck.custom_call, (_native.TARGET, _native.MEETING_TARGET))
+)
 
 
 def _register(node: type[Any]) -> None:

@@ -16,7 +16,7 @@ from jax.sharding import AbstractMesh, Mesh
 from jax_custom_ar._base import _compat, _native
 from jax_custom_ar._base._errors import FallbackWarning
 from jax_custom_ar._call._call import Call
-from jax_custom_ar._peers import _scheduling
+from jax_custom_ar._peers import _scheduling  # noqa: F401
 from jax_custom_ar._peers._places import Target
 from jax_custom_ar._planner._route import Plan, route
 from jax_custom_ar._rules import _automatic, _custom_call, _in_steps
@@ -49,7 +49,6 @@ def group_of(call: Call, target: Target) -> str:
     _native.apply_environment()
     if call.ranks.world == 1:
         return ""
-    _scheduling.refuse_concurrent()
     return target.groups(call).key
 
 

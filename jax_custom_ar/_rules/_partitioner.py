@@ -20,7 +20,7 @@ from jax_custom_ar._base import _compat, _native
 from jax_custom_ar._base._axes import entry_axes
 from jax_custom_ar._peers import _places, _setup
 from jax_custom_ar._planner._groups import digest
-from jax_custom_ar._rules import _hook
+from jax_custom_ar._rules import _hook, _programs
 from jax_custom_ar._rules._sharding import Layout, partition
 
 TARGET = f"{_native.TARGET}.partitioned"
@@ -50,6 +50,7 @@ class _Pending:
     dtypes: list[Any]
     platforms: Sequence[str]
     planning: Any
+    program: str
 
 
 _pending: weakref.WeakValueDictionary[bytes, _Pending] = weakref.WeakValueDictionary()
@@ -87,14 +88,14 @@ def emit(
     if target.may_prefetch:
         _hook.ask(ctx)  # The call itself is lowered too late for that.
     devices = mesh.device_ids.tolist() if isinstance(mesh, Mesh) else None
-    planning = _places.settings()
+    planning, program = _places.settings(), _programs.name()
     place = (dict(mesh.shape), devices, sorted(map(str, manual_axes)), ctx.module_context.platforms)
     dtypes = [aval.dtype for aval in ctx.avals_in]  # type: ignore[attr-defined]
     arrays = [str(aval) for aval in (*ctx.avals_in, *ctx.avals_out)]
-    key = digest((identity, arrays, place, planning, _setup.version())).encode()
+    key = digest((identity, arrays, place, planning, program, _setup.version())).encode()
     free = {axis: size for axis, size in mesh.shape.items() if axis not in manual_axes}
     others = AbstractMesh(tuple(free.values()), tuple(free))
-    pending = _Pending([], mesh, others, dtypes, ctx.module_context.platforms, planning)
+    pending = _Pending([], mesh, others, dtypes, ctx.module_context.platforms, planning, program)
     pending = _pending.setdefault(key, pending)
     pending.choosers.append(choose)
     ctx.module_context.add_keepalive(pending)
@@ -139,7 +140,7 @@ def _partition(shapes: Any, shardings: Any, result_shape: Any, result: Any, key:
             return present
         return _compat.hlo_sharding(NamedSharding(free, partition(layout)), len(layout))
 
-    with _places.settings_as(pending.planning):
+    with _places.settings_as(pending.planning), _programs.part_of(pending.program):
         work, *_ = [choose(*found) for choose in pending.choosers]
         if isinstance(work, Blocks):
             function = work.function

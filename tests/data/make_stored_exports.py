@@ -19,12 +19,12 @@ LAYER_INPUT = np.ones((4, 8, 64), np.float32)
 BACKWARD_INPUTS = np.full((6, 1024), 2, np.float32), np.ones(1024, np.float32)
 
 
-def exported(ranks, version=_native.ATTRIBUTE_VERSION):
+def exported(ranks):
     """The program of four `vmap` ranks, or of four devices."""
     mesh = None if ranks == "vmap" else Mesh(np.array(jax.devices()[:4]), (ways.AXIS,))
     sharding = mesh and NamedSharding(mesh, P(ways.AXIS))
     x = jax.ShapeDtypeStruct(INPUTS[0].shape, INPUTS[0].dtype, sharding=sharding)
-    jitted = jax.jit(ways.over_ranks(lambda x: program(x, version), mesh, 4))
+    jitted = jax.jit(ways.over_ranks(program, mesh, 4))
     export = jax.export.export(jitted, platforms=["cuda"], disabled_checks=car.EXPORT_CHECKS)
     return export((x,), ())
 

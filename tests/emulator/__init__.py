@@ -44,7 +44,7 @@ def install():
     import jax
 
     from jax_custom_ar._base import _native
-    from jax_custom_ar._peers import _driver
+    from jax_custom_ar._peers import _driver, _scheduling
     from jax_custom_ar._rules import _lowering
     from tests.emulator.memory import HostDriver
 
@@ -55,6 +55,7 @@ def install():
     jax.devices()  # Starting later, the CPU backend would register handlers before their types.
     _native.register(module, "cpu")
     _lowering.register("cpu")
+    _scheduling.watch()
     driver = HostDriver()
     _driver.get = lambda: driver
     _driver.is_cuda = lambda device: device.platform == "cpu"
@@ -79,6 +80,13 @@ def take_prefetches():
     while take(ends):
         found.append(tuple(ends))
     return sorted(found)
+
+
+def launches_since_release():
+    """How many kernels have been launched since one let the next start early."""
+    count = ctypes.CDLL(str(_library())).emulated_launches_since_release
+    count.restype = ctypes.c_uint64
+    return count()
 
 
 def leave_room(rank, clusters):

@@ -415,6 +415,12 @@ void note_prefetch(const char* from, uint32_t bytes) {
   prefetches.push_back({uintptr_t(from), uintptr_t(from + bytes)});
 }
 
+static std::atomic<uint64_t> launches, last_to_release;
+
+void note_release() {
+  last_to_release.store(launches.load(std::memory_order_relaxed), std::memory_order_relaxed);
+}
+
 void fault(const char* what) {
   std::fprintf(stderr, "emulated GPU fault: %s\n", what);
   std::abort();
@@ -443,6 +449,11 @@ extern "C" __attribute__((visibility("default"))) bool emulated_take_prefetch(ui
   return true;
 }
 
+// How many kernels have been launched since one let the next start early.
+extern "C" __attribute__((visibility("default"))) uint64_t emulated_launches_since_release() {
+  return launches - last_to_release;
+}
+
 // What the ranks of the latest exchange compared.
 extern "C" __attribute__((visibility("default"))) uint32_t emulated_last_fingerprint() {
   return last_fingerprint;
@@ -461,6 +472,7 @@ Device load(const KernelTable&, std::span<const ProductKernel>) {
 // On the null stream a launch returns at once, so that one thread can start every rank. On any
 // other it runs in the calling thread, as XLA's CPU runtime expects of a custom call.
 void launch(const Kernel& kernel, const Grid& grid, const Params& params, void* stream) {
+  launches.fetch_add(1, std::memory_order_relaxed);
   ++in_flight;
   if (stream) {
     // That runtime may start independent calls at once, where a GPU's stream would take turns.
@@ -481,6 +493,7 @@ void launch(const Kernel& kernel, const Grid& grid, const Params& params, void* 
 }
 
 void launch(const ProductKernel& kernel, const Grid& grid, const ProductParams& params, void*) {
+  launches.fetch_add(1, std::memory_order_relaxed);
   run_in_turn([&] { kernel.function(params); }, grid);
 }
 

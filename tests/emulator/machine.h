@@ -39,6 +39,9 @@ void note_store(const void* address, int bytes);
 // Keeps the range for the tests, since a prefetch has no other effect.
 void note_prefetch(const char* from, uint32_t bytes);
 
+// Called when a kernel lets the next one start, which has no other effect here.
+void note_release();
+
 // Tell ThreadSanitizer that what a warp did before `publish` precedes what another does after
 // `observe` of the same token. Without it they do nothing.
 void publish(const void* token);

@@ -252,36 +252,6 @@ def test_devices_that_start_programs_in_opposite_orders_are_refused(ranks):
         group.connection.check()
 
 
-@pytest.mark.needs(kernels=KERNELS, ranks=("vmap", "devices"))
-def test_concurrent_command_buffer_scheduling_is_refused(ranks, monkeypatch):
-    group = routes.connect(ranks)
-    traced = group.jit(lambda x: car.all_reduce(x, AXIS)).trace(*group.put([holding()]))
-    monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_command_buffer_scheduling_mode=CONCURRENT")
-    for action in (traced.lower, lambda: car.connect_vmap(3)):
-        with pytest.raises(ValueError, match="CONCURRENT, which lets two all-reduces run at once"):
-            action()
-
-
-@pytest.mark.needs(kernels=KERNELS, ranks=("vmap", "devices"))
-def test_concurrent_scheduling_of_one_program_is_refused_before_it_runs(ranks):
-    group = routes.connect(ranks)
-    options = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
-    arguments = group.put([holding(), holding((10, 20, 30, 40))])
-
-    def both(*xs):
-        return car.all_reduce(xs, AXIS, strategy="one_shot")
-
-    for attempt in (
-        lambda: group.jit(both, compiler_options=options)(*arguments),
-        lambda: group.jit(both).lower(*arguments).compile(options),
-    ):
-        with pytest.raises(ValueError, match=r"compiler_options sets \w+=CONCURRENT, which lets"):
-            attempt()
-    # A program with no exchange shares nothing, and may be scheduled as it likes.
-    local = group.jit(lambda x, _: car.rms_norm(x, eps=0.0).norm, compiler_options=options)
-    assert_all(group.fetch(local(*arguments)), 1)
-
-
 @pytest.mark.needs(kernels="emulated", ranks="devices")
 @routes.EACH_ROUTE
 def test_a_call_ends_though_other_kernels_leave_room_for_few_of_its_blocks(ranks, route):
@@ -304,12 +274,21 @@ def test_processes_that_swap_two_equal_calls_get_what_psum_gives_them(way):
     scenarios.run(way, "swapped_calls", processes=2)
 
 
+@scenarios.ONCE
+def test_processes_that_run_different_programs_are_told(way):
+    scenarios.run(way, "other_programs", processes=2)
+
+
 @pytest.mark.needs(kernels=KERNELS, ranks="devices")
-def test_no_exchange_starts_until_every_device_of_the_process_is_ready(ranks):
+@pytest.mark.parametrize("exported", [False, True], ids=["traced", "exported"])
+def test_no_exchange_starts_until_every_device_of_the_process_is_ready(ranks, exported):
     group = routes.connect(ranks)
     arguments = group.put([holding()])
-    program = group.jit(lambda x: ONE_SHOT.total(ONE_SHOT.total(x, 10), 40)).lower(*arguments)
-    text = program.compile().as_text()
+    program = group.jit(lambda x: ONE_SHOT.total(ONE_SHOT.total(x, 10), 40))
+    if exported:
+        stored = jax.export.export(program, disabled_checks=car.EXPORT_CHECKS)(*arguments)
+        program = jax.jit(stored.call)
+    text = program.lower(*arguments).compile().as_text()
     (meeting,) = re.findall(rf'(%\S+) = .*target="{_native.MEETING_TARGET}"', text)
     calls = re.findall(rf'custom-call\((.*?)\), custom_call_target="{_native.TARGET}"', text)
     assert len(calls) == 2 and all(operands.endswith(meeting) for operands in calls)
@@ -334,8 +313,9 @@ def test_the_devices_of_a_process_meet_in_every_run(ranks):
 
 
 @pytest.mark.needs(kernels="cuda", ranks="devices")
-def test_a_device_that_is_late_to_instantiate_its_graph_holds_nobody_up(way):
-    scenarios.run(way, "late_graph")
+@pytest.mark.parametrize("program", ["traced", "exported"])
+def test_a_device_that_is_late_to_instantiate_its_graph_holds_nobody_up(way, program):
+    scenarios.run(way, "late_graph", program)
 
 
 @ON_KERNELS

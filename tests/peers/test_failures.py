@@ -59,7 +59,7 @@ def test_an_absent_rank_is_named_and_reconnecting_recovers(ranks, route):
     assert_all(group.fetch(program(*everyone)), 10)
     routes.set_timeout(group, 0.3 if group.way.kernels == "cuda" else 1.0)
 
-    call = rf"\(all_reduce\w*\(bfloat16\[4,\d+\]\) by {route.exchange}\) "
+    call = rf"\(all_reduce\w*\(bfloat16\[4,\d+\]\) by {route.exchange} in jit\S+ #\w+\) "
     # The absent process hears of the failure, but cannot know which call it has missed.
     call = "" if group.local_ranks == [1] else call
     message = rf"rank 1 did not start call \d+ {call}within the timeout"
@@ -178,7 +178,7 @@ def test_a_program_that_never_checks_is_told_once(ranks, way, told_by, recwarn):
     routes.put_out_of_step(group, 3, 0.3 if way.kernels == "cuda" else 1.0)
     assert np.isnan(f32(group.fetch(program(*arguments)))).all()
 
-    message = r"rank \d did not start call \d+ \(all_reduce\(bfloat16\[4,\d+\]\) by one_shot\)"
+    message = r"rank \d did not start call \d+ \(all_reduce\(bfloat16\[4,\d+\]\) by one_shot.*\)"
     if told_by == "the next call":
         with pytest.raises(routes.CALL_FAILED, match=message):
             group.fetch(program(*arguments))
@@ -217,17 +217,26 @@ def test_ctrl_c_with_no_waiting_kernel_leaves_the_connection_usable(ranks, monke
 @pytest.mark.parametrize(
     ("ending", "status", "message"),
     [
-        ("unchecked", 0, r"rank \d did not start call \d+ \(all_reduce"),
-        ("exit", 0, r"call \d+ \(all_reduce.*\) was abandoned while rank \d waited for rank \d"),
+        ("unchecked", 1, r"rank \d did not start call \d+ \(all_reduce"),
+        ("hidden", 1, r"rank \d did not start call \d+ \(all_reduce"),
+        ("own_status", 7, r"rank \d did not start call \d+ \(all_reduce"),
+        ("exit", 1, r"call \d+ \(all_reduce.*\) was abandoned while rank \d waited for rank \d"),
         ("check", -signal.SIGINT, r"call \d+ .* was abandoned"),
         pytest.param("block_until_ready", -signal.SIGINT, "call .* abandoned", marks=routes.ON_GPU),
     ],
-    ids=["unchecked", "exit", "ctrl_c_in_check", "ctrl_c_in_block_until_ready"],
+    ids=["unchecked", "hidden", "own_status", "exit", "ctrl_c_in_check", "ctrl_c_in_a_wait"],
 )
 def test_the_end_of_a_process_stops_its_kernels_and_reports(way, ending, status, message):
     (result,) = scenarios.start_processes(way, "stuck_exit", ending)
     assert result.returncode == status, result.stdout
     assert re.search(f"jax_custom_ar.CollectiveError: {message}", result.stdout), result.stdout
+    assert "the program's own exit handler ran" in result.stdout
+
+
+@scenarios.ONCE
+def test_a_process_that_was_told_of_its_failure_may_end_well(way):
+    (result,) = scenarios.start_processes(way, "stuck_exit", "told")
+    assert result.returncode == 0 and "CollectiveError" not in result.stdout, result.stdout
 
 
 @routes.SEPARATE_RANKS

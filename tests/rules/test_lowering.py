@@ -11,8 +11,7 @@ import pytest
 from jax.sharding import AbstractMesh, Mesh
 
 import jax_custom_ar as car
-from jax_custom_ar._call._arguments import Since
-from jax_custom_ar._rules import _custom_call, _lowering
+from jax_custom_ar._rules import _lowering
 from tests.support import cases
 from tests.support.cases import EXCHANGES, Case
 from tests.support.oracle import BF16
@@ -168,14 +167,3 @@ def test_a_row_wider_than_the_workspace_is_summed_flat():
     flat, epilogue = cases.custom_calls(cases.lower_for_cuda(case, MESH).as_text())
     assert (list(flat.results), flat.attributes["exchange"]) == (["sum"], "two_shot")
     assert epilogue.attributes["exchange"] == "none"
-
-
-def test_a_call_is_written_in_the_lowest_version_that_says_it():
-    def written(second, third):
-        later = {"second": Since(2, second, 0), "third": Since(3, third, "none")}
-        return _custom_call.versioned({"first": 0} | later)
-
-    assert written(0, "none") == {"version": 1, "first": 0}
-    assert written(5, "none") == {"version": 2, "first": 0, "second": 5}
-    assert _custom_call.versioned({}, ["x", "eps"]) == {"version": 2}
-    assert written(0, "some") == {"version": 3, "first": 0, "third": "some"}

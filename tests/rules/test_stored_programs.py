@@ -59,8 +59,9 @@ def test_a_stored_export_still_runs(ranks, version):
 
 
 @pytest.mark.needs(kernels=routes.KERNELS, ranks="vmap")
-def test_a_stored_backward_pass_still_runs(way):
-    exported = stored("backward", 2)
+@pytest.mark.parametrize("version", VERSIONS[1:])
+def test_a_stored_backward_pass_still_runs(way, version):
+    exported = stored("backward", version)
     assert "weight_total" in exported.mlir_module()
     if way.kernels == "emulated":
         exported = dataclasses.replace(exported, platforms=("cpu",))
@@ -69,8 +70,9 @@ def test_a_stored_backward_pass_still_runs(way):
 
 
 @pytest.mark.needs(kernels=routes.KERNELS, ranks="vmap")
-def test_the_stored_other_calls_still_run(ranks):
-    exported, group = stored("layers", 2), routes.connect(ranks)
+@pytest.mark.parametrize("version", VERSIONS[1:])
+def test_the_stored_other_calls_still_run(ranks, version):
+    exported, group = stored("layers", version), routes.connect(ranks)
     if group.way.kernels == "emulated":
         exported = dataclasses.replace(exported, platforms=("cpu",))
     with group.kernels_ran(4):
@@ -88,10 +90,11 @@ def test_a_stored_program_takes_pytrees_that_have_since_gained_fields():
 
 
 @pytest.mark.parametrize("kind", ["vmap", "mesh"])
-@pytest.mark.parametrize("version", VERSIONS)
-def test_the_attributes_have_not_changed_without_a_new_version(kind, version):
+def test_the_attributes_have_not_changed_without_a_new_version(kind):
     def attributes(exported):
-        return set(re.findall(r"@jax_custom_ar\(.*?config = (\{.*?\})", exported.mlir_module()))
+        # A program's hash follows JAX's primitives, which change with its version.
+        text = re.sub(r" #[0-9a-f]{8}", "", exported.mlir_module())
+        return set(re.findall(r"@jax_custom_ar\(.*?config = (\{.*?\})", text))
 
-    today = attributes(samples.exported(kind, version))
-    assert len(today) == 2 and today == attributes(stored(kind, version))
+    today = attributes(samples.exported(kind))
+    assert len(today) == 2 and today == attributes(stored(kind))

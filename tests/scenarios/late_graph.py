@@ -1,14 +1,17 @@
 """One device instantiates a program's CUDA graph late, and waits for the others' kernels to do so.
 
-With the argument "unguarded" the devices do not meet first, and the call times out.
+The argument is "traced", "exported", or "unguarded": then the devices do not meet first, and the
+call times out.
 """
 
 import ctypes
 import os
 import sys
 
+import jax
 from jax.extend.mlir.dialects import stablehlo
 
+import jax_custom_ar as car
 from jax_custom_ar._rules import _custom_call
 from tests import many_devices, scenarios
 from tests.support import routes, ways
@@ -20,9 +23,10 @@ def main():
         _custom_call._partition = lambda *_: stablehlo.partition_id()
     group = ways.Ranks(way, 2, workspace_bytes=2 << 20, timeout=3.5)
     arguments = group.put([routes.holding((1, 2))])
-    program = group.jit(
-        lambda x: routes.ONE_SHOT.total(x, 3), compiler_options=routes.RECORD_EVERYTHING
-    )
+    program = group.jit(lambda x: routes.ONE_SHOT.total(x, 3))
+    if sys.argv[3:] == ["exported"]:
+        program = jax.export.export(program, disabled_checks=car.EXPORT_CHECKS)(*arguments).call
+    program = jax.jit(program, compiler_options=routes.RECORD_EVERYTHING)
     program = program.lower(*arguments).compile()
     # On real devices the driver waits, or does not, by itself.
     fixture = many_devices.VARIABLE in os.environ and ctypes.CDLL("libcuda.so.1")

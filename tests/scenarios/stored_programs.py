@@ -19,13 +19,12 @@ from tests.support.ways import AXIS
 INPUTS = [routes.holding(shape=(4, 256))]
 
 
-def program(x, version=1):
-    """Sums twice, to 10 and to 40, and then adds the first sum: 50, whose norm is 1."""
+def program(x):
+    """Sums twice, to 10 and to 40, and then adds the first sum: 50."""
     first = car.all_reduce(x, AXIS, strategy="one_shot")
-    weight = np.full(x.shape[-1], 3, x.dtype)
-    # Version 2 gained these. That eps makes the norm a half, which the doubled weight undoes.
-    later = {"norm_dtype": np.float32, "eps": jax.numpy.float32(7500), "weight": 2 * weight}
-    options = {"weight": weight, "quant": car.FP8(0.5)} | (later if version > 1 else {})
+    # That eps makes the norm a half, which the weight and the scale turn into codes of 6.
+    options = {"eps": jax.numpy.float32(7500), "weight": np.full(x.shape[-1], 6, x.dtype)}
+    options |= {"norm_dtype": np.float32, "quant": car.FP8(0.5)}
     out = car.all_reduce_rms_norm(first, AXIS, residual=first, strategy="two_shot", **options)
     return out.residual, out.quant
 

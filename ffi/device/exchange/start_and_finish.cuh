@@ -123,7 +123,7 @@ CAR_KERNEL(kThreads, 1)
 void start_kernel(const CAR_CONSTANT Params p) {
   const Team<C> team(p);
   ptx::wait_for_earlier_kernels();
-  if (p.dependent_launch) ptx::let_next_kernel_start();
+  if (p.next_is_ours) ptx::let_next_kernel_start();
   Start<C>(p, team).run();
 }
 

@@ -75,7 +75,7 @@ void add_totals_kernel(const CAR_CONSTANT Params p) {
   constexpr uint32_t kLanes = kTotalsColumns / 4, kWarps = kThreads / kWarp, kInFlight = 8;
   auto& by_warp = ptx::block_memory<Array<Array<Quad, kLanes>, kWarps>>();
   ptx::wait_for_earlier_kernels();
-  if (p.dependent_launch) ptx::let_next_kernel_start();
+  if (p.next_is_ours) ptx::let_next_kernel_start();
 
   const uint32_t blocks = ceil_div(p.columns, kTotalsColumns), which = ptx::block() / blocks;
   const uint32_t column = ptx::block() % blocks * kTotalsColumns + ptx::thread() % kLanes * 4;

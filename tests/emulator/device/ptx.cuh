@@ -204,7 +204,7 @@ Word multicast_sum(const char*) {
 
 inline void fence_aliases() {}
 inline void wait_for_earlier_kernels() {}
-inline void let_next_kernel_start() {}
+inline void let_next_kernel_start() { machine::note_release(); }
 
 // A cluster's fibers share one OS thread, so a mailbox needs no atomics.
 struct Mailbox {
