@@ -26,7 +26,9 @@ def models(config: llama.Config, ranks: Ranks) -> dict[str, Callable[..., Any]]:
     unfused = llama.parallel_forward(config, llama.Unfused(), ranks)
     by_hand = llama.parallel_forward(config, llama.Fused(), ranks)
     sequence = llama.parallel_forward(config, llama.SequenceParallel(), ranks)
-    return {"unfused": unfused, "fuse": car.fuse(unfused), "by hand": by_hand, "sequence": sequence}
+    # Under `vmap` a `psum` exchanges nothing, so by default `fuse` would leave it.
+    fused = car.fuse(unfused, strategy="auto" if ranks.mesh else "deterministic")
+    return {"unfused": unfused, "fuse": fused, "by hand": by_hand, "sequence": sequence}
 
 
 def train(forward: Callable[..., Any], params: llama.Params, steps: int, vocab: int) -> list[float]:

@@ -109,7 +109,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return subprocess.run([*command, *words, "--on-link"]).returncode
     shares = {"tiny": forms.TINY} if options.tiny else {n: forms.MODELS[n] for n in options.models}
     trips, cases, lines, pairs = 1 if options.tiny else _TRIPS, [], [], list[list[Any]]()
-    with car.connect_vmap(forms.WORLD):
+    # The two ranks stand for GPUs of their own, so the plan is the one for a node.
+    with car.connect_vmap(forms.WORLD, topology=car.Topology(forms.WORLD, "nvswitch")):
         for name, share in shares.items():
             keys = map(jax.random.key, range(forms.LAYERS))
             layers = [forms.weights(share, options.transposed, key) for key in keys]

@@ -1,4 +1,4 @@
-"""Times decode steps of a plain `jit` model at Llama-3-8B's layer size, a process for each rank.
+"""Times steps of a plain `jit` model at Llama-3-8B's layer size, a process for each rank.
 
 xla      examples/plain.py as XLA runs it, with its collectives in command buffers
 fuse     the same step under `fuse`
@@ -16,10 +16,11 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.plain_jit import processes
-from benchmarks.plain_jit.job import BY_HAND, FORMS, XLA, Case, Job
+from benchmarks.plain_jit.job import BY_HAND, FORMS, WORKS, XLA, Case, Job
 from jax_custom_ar._cli import arguments
+from jax_custom_ar._planner._exchanges import STRATEGIES
 
-_LINE = "{:>2} {:>4} {:>14} {:>14} {:>14} {:>9} {:>13} {:>8} {:>8}"
+_LINE = "{:<8} {:>2} {:>5} {:>15} {:>15} {:>15} {:>9} {:>13} {:>8} {:>8}"
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -40,14 +41,17 @@ def _parser() -> argparse.ArgumentParser:
         )
 
     count("--worlds", [2, 4], "numbers of ranks")
-    count("--rows", [1, 4, 16, 64], "sequences in a step, of one new token each")
+    count("--rows", [1, 4, 16, 64], "sequences in a decode step, of one new token each")
+    count("--tokens", [4096], "rows of a prefill or a gradient step")
     count("--layers", 4, "layers")
     count("--context", 256, "positions in the KV cache")
-    count("--steps", 16, "steps in the compiled loop")
+    count("--steps", 16, "decode steps in the compiled loop")
     count("--rounds", 7, "samples for each median")
     count("--threads", 4, "sizes that a rank compiles at once")
     count("--timeout", 300, "seconds until one world's processes are killed")
     add = parser.add_argument
+    add("--works", nargs="+", choices=WORKS, default=[*WORKS], help="kinds of step (default: all)")
+    add("--strategy", choices=STRATEGIES, default="auto", help="for fuse")
     add("--axes", choices=["automatic", "explicit"], default="automatic", help="of the mesh")
     add("--nccl", type=Path, metavar="FILE", help="libnccl.so.2, 2.30 or later, to share a GPU")
     add("--tiny", action="store_true", help="a small model, to see that it runs")
@@ -68,7 +72,7 @@ def _line(case: Case) -> str:
     times = (f"{case.median(form):.1f}±{case.spread(form):.1f}" for form in FORMS)
     ratios = (f"{case.ratio(against):.3f}" for against in (XLA, BY_HAND))
     checks = f"{max(case.errors.values()):.1e}", f"{case.queuing:.0%}"
-    line = _LINE.format(case.world, case.rows, *times, *ratios, *checks)
+    line = _LINE.format(case.work, case.world, case.rows, *times, *ratios, *checks)
     return "\n".join([line, *(f"   INVALID: {problem}" for problem in case.problems)])
 
 
@@ -76,7 +80,7 @@ def _summary(cases: Sequence[Case], against: str) -> str:
     mean = statistics.geometric_mean(case.ratio(against) for case in cases)
     worst = max(cases, key=lambda case: case.ratio(against))
     return (
-        f"fuse / {against}: {mean:.3f} as a geometric mean, and at worst "
+        f"{worst.work}, fuse / {against}: {mean:.3f} as a geometric mean, and at worst "
         f"{worst.ratio(against):.3f}, at W = {worst.world} and m = {worst.rows}"
     )
 
@@ -97,7 +101,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         f"h = {config.hidden} in bfloat16,\n{job.context} cached positions, a vocabulary of "
         f"{config.vocab}, {job.axes} axes."
     )
-    headings = "W", "m", *FORMS, "fuse/xla", "fuse/by hand", "error", "queuing"
+    headings = "step", "W", "m", *FORMS, "fuse/xla", "fuse/by hand", "error", "queuing"
     print(_LINE.format(*headings), flush=True)
     cases: list[Case] = []
     record: dict[str, Any] = {"options": options, "machine": None, "cases": []}
@@ -120,7 +124,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             break
 
     if valid := [case for case in cases if not case.problems]:
-        print(_summary(valid, XLA), _summary(valid, BY_HAND), sep="\n")
+        for work in dict.fromkeys(case.work for case in valid):
+            own = [case for case in valid if case.work == work]
+            print(_summary(own, XLA), _summary(own, BY_HAND), sep="\n")
         print("Measured on {card}, with JAX {jax}.".format(**record["machine"]))
         print("XLA's own kernels for the devices of one process are not compared.")
     if shared := [*filter(processes.share_gpus, worlds)]:

@@ -54,6 +54,6 @@ def cache(config: Config, mesh: Mesh, rows: int, context: int) -> Cache:
     return tuple((_put(keys, mesh, SPLIT), _put(values, mesh, SPLIT)) for _ in range(config.layers))
 
 
-def tokens(config: Config, mesh: Mesh, rows: int, steps: int) -> Array:
-    drawn = np.random.default_rng(0).integers(config.vocab, size=(steps, rows, 1), dtype=np.int32)
+def tokens(config: Config, mesh: Mesh, shape: tuple[int, ...]) -> Array:
+    drawn = np.random.default_rng(0).integers(config.vocab, size=shape, dtype=np.int32)
     return _put(drawn, mesh, WHOLE)

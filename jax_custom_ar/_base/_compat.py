@@ -9,9 +9,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+from jax._src import checkify as _checkify
 from jax._src import compiler as _compiler
 from jax._src import config as _config
 from jax._src import core as _core
+from jax._src import custom_derivatives as _custom_derivatives
 from jax._src import custom_partitioning_sharding_rule as _rules
 from jax._src import dispatch as _dispatch
 from jax._src import distributed as _distributed
@@ -19,19 +21,27 @@ from jax._src import mesh as _mesh
 from jax._src import pjit as _pjit
 from jax._src import sharding_impls as _shardings
 from jax._src import xla_bridge as _xla_bridge
+from jax._src.interpreters import ad as _ad
 from jax._src.interpreters import batching as _batching
 from jax._src.interpreters import mlir as _mlir
 from jax._src.interpreters import partial_eval as _partial_eval
 from jax._src.lib import xla_client as _xla_client
 
+# The attributes with which a program asks XLA for another stream.
+OTHER_STREAMS = frozenset(("_xla_stream_annotation", "_collectives_group"))
+
 NamedAxisEffect = _core.NamedAxisEffect
 SPMDAxisContext = _shardings.SPMDAxisContext
+batch_jaxpr = _batching.batch_jaxpr2
 check_vma = _config._check_vma
 compile_when_eager = _dispatch.simple_impl
 concrete_mesh = _mesh.get_concrete_mesh
 fancy_primitive_batchers = _batching.fancy_primitive_batchers
 is_eager = _core.trace_state_clean
+jvp_jaxpr = _ad.jvp_jaxpr
+lower_in_place = _custom_derivatives._custom_jvp_vjp_call_lowering
 lowering_needs_devices = _dispatch.prim_requires_devices_during_lowering.add
+match_axis = _batching.matchaxis
 tuple_sharding = _xla_client.HloSharding.tuple_sharding
 
 
@@ -74,6 +84,55 @@ def being_lowered() -> tuple[str, Any]:
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
     found = next(frame for frame in frames if frame.f_code is code).f_locals
     return found["module_name"], found["jaxpr"].jaxpr
+
+
+def with_axis(axis: Any) -> contextlib.AbstractContextManager[None]:
+    """Binds the name of the axis that a batching rule is given."""
+    return _core.extend_axis_env_nd([(axis.name, axis.size)])
+
+
+def tracing_context() -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """Makes later tracing see the axes, the mesh and the settings of now."""
+    axes, mesh = [*_core.get_axis_env().axis_sizes.items()], jax.sharding.get_abstract_mesh()
+    checks, wide = check_vma.value, _config.enable_x64.value
+
+    @contextlib.contextmanager
+    def context() -> Iterator[None]:
+        with (
+            _core.extend_axis_env_nd(axes),
+            jax.sharding.use_abstract_mesh(mesh),
+            check_vma(checks),
+            _config.enable_x64(wide),
+        ):
+            yield
+
+    return context
+
+
+def checkify_as(primitive: Any, jaxpr_of: Callable[[dict[str, Any]], Any]) -> None:
+    """`checkify` goes through `jaxpr_of(parameters)` in the primitive's place."""
+
+    def rule(*args: Any, **params: Any) -> tuple[Any, list[Any]]:
+        jaxpr = jaxpr_of(params)
+        first = len(args) - len(jaxpr.in_avals)
+        *context, error, enabled = args[:first]  # JAX 0.11 has a context.
+        error, results = _checkify.checkify_jaxpr(*context, jaxpr, enabled, error, *args[first:])
+        return error, [*results]
+
+    _checkify.error_checks[primitive] = rule
+
+
+def can_make_nan(primitive: Any) -> None:
+    """`checkify` checks the primitive's results, as it does those of arithmetic."""
+    _checkify.error_checks[primitive] = functools.partial(_checkify.nan_error_check, primitive)
+
+
+def with_weak_type(x: Any, weak: bool) -> Any:
+    aval = jax.typeof(x)
+    if aval.weak_type == weak:
+        return x
+    cast = jax.lax.convert_element_type_p
+    return cast.bind(x, new_dtype=aval.dtype, weak_type=weak, sharding=None)
 
 
 def is_unspecified(sharding: Any) -> bool:

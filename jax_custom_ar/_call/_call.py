@@ -199,7 +199,6 @@ class Call:
             world=ranks.world if self.collective else None,
             disabled=self.disabled,
             symbolic=symbolic,
-            must_gain=ranks.stands_in and not self.epilogue,
         )
         return request if self.keeps_rows or ranks.has_owners else flat(request)
 

@@ -91,6 +91,10 @@ class Collective:
         )
 
     @property
+    def is_auto(self) -> bool:
+        return self.strategy == self.default_strategy == "auto"
+
+    @property
     def has_owners(self) -> bool:
         """Whether each row's epilogue runs on one rank alone."""
         return self.shard_residual or self.halves != "both"

@@ -38,11 +38,14 @@ def split_rows(r: ArrayLike, axis_name: AxisName) -> jax.Array:
     r = jnp.asarray(r)
     if r.ndim == 0:
         raise ValueError("r is a scalar; pass an array whose last dimension holds the columns")
-    rows, columns = math.prod(r.shape[:-1]), r.shape[-1]
-    share = shard_rows(rows, world)
-    padded = jnp.pad(r.reshape(rows, columns), ((0, world * share - rows), (0, 0)))
-    shares = padded.reshape(world, share, columns)
-    return lax.dynamic_index_in_dim(shares, lax.axis_index(axes), keepdims=False)
+    return own_share(padded_rows(r, world), axes, 0)
+
+
+def padded_rows(x: jax.Array, world: int) -> jax.Array:
+    """The rows of `x`, and as many of zeros as give each rank an equal share."""
+    rows = math.prod(x.shape[:-1])
+    padding = world * shard_rows(rows, world) - rows
+    return jnp.pad(x.reshape(rows, x.shape[-1]), ((0, padding), (0, 0)))
 
 
 def own_share(x: jax.Array, axes: Axes, dimension: int) -> jax.Array:

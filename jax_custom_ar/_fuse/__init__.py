@@ -3,19 +3,19 @@
 import functools
 import uuid
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, cast
 
 import jax
 import numpy as np
 
-from jax_custom_ar._base import _compat
+from jax_custom_ar._base import _compat, _config
 from jax_custom_ar._base._errors import NothingFusedWarning
-from jax_custom_ar._fuse import _compiled
+from jax_custom_ar._fuse import _compiled, _stateful
 from jax_custom_ar._fuse._report import Report, Site
 from jax_custom_ar._fuse._rewrite import Rewriter, Rewritten
-from jax_custom_ar._fuse._tracing import Stateful, trace
-from jax_custom_ar._fuse.ir._derivatives import differentiated_as
+from jax_custom_ar._fuse._stand_in import stand_in
+from jax_custom_ar._fuse._tracing import trace
 from jax_custom_ar._fuse.ir._run import run
 from jax_custom_ar._peers import _places
 from jax_custom_ar._planner._exchanges import check_strategy
@@ -23,6 +23,9 @@ from jax_custom_ar._planner._exchanges import check_strategy
 __all__ = ["Fused", "Report", "Site", "fuse"]
 
 _REASONS_SHOWN = 3
+_DISABLED = "JAX_CUSTOM_AR_DISABLE is set, so the program is left as it is."
+
+_Flat = Callable[..., Sequence[Any]]
 
 
 class Fused(Protocol):
@@ -34,16 +37,15 @@ class Fused(Protocol):
         """Each all-reduce of a call on these arguments under `jit`, and what became of it."""
 
 
-def _warn_if_nothing_is_fused(name: str, rewritten: Rewritten) -> None:
-    """Warns now, or once XLA's partitioner has declined the last chain that it was asked about."""
+def _warn_if_unchanged(name: str, rewritten: Rewritten) -> None:
+    """Warns now, or once the last chain that had a call has been declined."""
     findings, warned = rewritten.findings, False
 
     def check() -> None:
         nonlocal warned
-        if warned or any(f.steps and f.state in ("ours", "asked") for f in findings):
+        if warned or any(f.state in ("ours", "asked") for f in findings):
             return
-        possible = (f for f in findings if f.state != "no sum")
-        known = [f for f in possible if f.steps or f.near or f.written or f.state == "ours"]
+        known = [f for f in findings if f.state == "left" and (f.scope or f.near or f.written)]
         reasons = [*dict.fromkeys(f"{f.source}: {f.reason}" for f in known)][:_REASONS_SHOWN]
         why = (
             "; ".join(reasons)
@@ -58,6 +60,36 @@ def _warn_if_nothing_is_fused(name: str, rewritten: Rewritten) -> None:
     check()
 
 
+def _typed_as(jaxpr: Any, rewritten: Rewritten, *args: Any) -> list[Any]:
+    """The rewritten program's results, which are weakly typed where those of `jaxpr` are."""
+    pairs = zip(run(rewritten.program, *args), jaxpr.out_avals, strict=True)
+    return [
+        _compat.with_weak_type(x, t.weak_type) if hasattr(t, "weak_type") else x for x, t in pairs
+    ]
+
+
+def _program(jaxpr: Any, forward: Rewriter, training: Rewriter) -> tuple[_Flat, Rewritten]:
+    """What runs in the place of `jaxpr`, as a function of its constants."""
+
+    def original(*consts: Any) -> list[Any]:
+        return jax.core.eval_jaxpr(jaxpr.jaxpr, consts)
+
+    def differentiable(*consts: Any) -> list[Any]:
+        rewritten = training.rewrite(jaxpr)
+        return _typed_as(jaxpr, rewritten, *consts) if rewritten.chains else original(*consts)
+
+    # A program that nothing differentiates need keep no checkpoints and no custom rules.
+    effects = (e for e in jaxpr.effects if not isinstance(e, _compat.NamedAxisEffect))
+    pure = not [*effects] and not jaxpr.jaxpr.is_high
+    rewritten = (forward if pure else training).rewrite(jaxpr)
+    if not rewritten.chains:
+        return original, rewritten
+    program = functools.partial(_typed_as, jaxpr, rewritten)
+    if pure:
+        return stand_in(program, original, differentiable, rewritten.decline), rewritten
+    return program, rewritten
+
+
 def _fused(
     fn: Callable[..., Any], strategy: str, found: list[Rewritten] | None = None
 ) -> Callable[..., Any]:
@@ -68,34 +100,28 @@ def _fused(
     salt = "" if found is None else uuid.uuid4().hex
     forward, training = (Rewriter(strategy, flag, salt) for flag in (False, True))
 
-    @functools.wraps(fn, updated=())
-    def fused(*args: Any, **kwargs: Any) -> Any:
-        # The arguments are closed over, so that `fn` sees flags and strings as they were passed.
-        call = Stateful(fn, args, kwargs)
-        jaxpr, consts, rebuild = trace(call.run)
-        # A program that nothing differentiates need keep no checkpoints and no custom rules.
-        pure = all(isinstance(effect, _compat.NamedAxisEffect) for effect in jaxpr.effects)
-        rewritten = (forward if pure else training).rewrite(jaxpr)
+    def rewritten_call(call: Callable[[], Any], given: Any) -> Any:
+        jaxpr, consts, rebuild = trace(call, given)
+        program, rewritten = _program(jaxpr, forward, training)
         if found is None:
-            _warn_if_nothing_is_fused(getattr(fn, "__name__", type(fn).__name__), rewritten)
+            _warn_if_unchanged(getattr(fn, "__name__", type(fn).__name__), rewritten)
         else:
             found.append(rewritten)
-        program: Callable[..., Any] = functools.partial(run, rewritten.program)
-        if not rewritten.chains:
-            program = lambda *c: jax.core.eval_jaxpr(jaxpr.jaxpr, c)  # noqa: E731
-        elif pure:
-            program = differentiated_as(
-                program, lambda *c: run(training.rewrite(jaxpr).program, *c)
-            )
-        result, changes = rebuild(program(*consts))
-        if found is None:
-            call.update(changes)
-        return result
+        return rebuild([*program(*consts)])
+
+    @functools.wraps(fn, updated=())
+    def fused(*args: Any, **kwargs: Any) -> Any:
+        if _config.disabled():
+            return fn(*args, **kwargs)
+        # The arguments are closed over, so that `fn` sees flags and strings as they were passed.
+        return _stateful.call(rewritten_call, fn, args, kwargs, updates=found is None)
 
     return fused
 
 
 def _report(fn: Callable[..., Any], strategy: str, /, *args: Any, **kwargs: Any) -> Report:
+    if _config.disabled():
+        return Report((), (), _DISABLED)
     leaves, tree = jax.tree.flatten((args, kwargs))
     kinds = jax.Array | np.ndarray | jax.ShapeDtypeStruct
     arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, kinds)}

@@ -1,5 +1,6 @@
 """A placeholder for work that depends on where XLA's partitioner puts arrays on automatic axes."""
 
+import dataclasses
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, Protocol
@@ -11,7 +12,7 @@ from jax.interpreters import batching, mlir
 from jax_custom_ar._base import _compat
 from jax_custom_ar._fuse.ir._graph import Miss, with_whole_columns
 from jax_custom_ar._fuse.match import _split
-from jax_custom_ar._peers._places import Target
+from jax_custom_ar._peers._places import Target, with_devices
 from jax_custom_ar._rules import _lowering, _partitioner
 from jax_custom_ar._rules._sharding import Layout
 
@@ -26,13 +27,13 @@ class Question(Protocol):
     @property
     def outputs(self) -> Outputs: ...
 
-    def answer(self, sizes: _split.Sizes, layouts: list[Layout | None]) -> Answer:
+    def answer(self, target: Target, layouts: list[Layout | None]) -> Answer:
         """The work for operands that lie so, or else the operand that each result is."""
 
     def decline(self, miss: Miss) -> None:
         """Is told why there will be no answer."""
 
-    def identity(self, target: Target, sizes: _split.Sizes) -> object:
+    def identity(self, target: Target) -> object:
         """Whose `repr` is the same, in any process, only where the answers are."""
 
 
@@ -41,8 +42,8 @@ def _declined(question: Question, miss: Miss, operands: Sequence[Any]) -> list[A
     return [operands[index] for index, _ in question.outputs]
 
 
-def _answer(question: Question, sizes: _split.Sizes, operands: Any, results: Any) -> Answer:
-    return question.answer(sizes, operands)
+def _answer(question: Question, target: Target, operands: Any, results: Any) -> Answer:
+    return question.answer(target, operands)
 
 
 def _lower(gpu: bool, ctx: mlir.LoweringRuleContext, *args: Any, question: Question) -> Any:
@@ -55,11 +56,12 @@ def _lower(gpu: bool, ctx: mlir.LoweringRuleContext, *args: Any, question: Quest
             "program, without a mesh or without Shardy; use explicit axes, or row_parallel"
         )
         return _declined(question, Miss(reason), args)
-    sizes = {a: size for a, size in target.mesh.shape.items() if a not in target.manual_axes}
+    # XLA asks later, when `jax.set_mesh` may no longer hold.
+    target = dataclasses.replace(target, mesh=with_devices(target.mesh) or target.mesh)
     avals, outputs = list[Any](ctx.avals_in), question.outputs
     operands = [[(i, d) for d in range(aval.ndim)] for i, aval in enumerate(avals)]
     results = [[*operands[i][:-1], None] if whole else operands[i] for i, whole in outputs]
-    identity, choose = question.identity(target, sizes), partial(_answer, question, sizes)
+    identity, choose = question.identity(target), partial(_answer, question, target)
     return _partitioner.emit(ctx, args, target, (operands, results), choose, identity)
 
 

@@ -33,13 +33,19 @@ _F32 = jnp.float32
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """Chains, and how they are called. `keep_norm` says whether anything uses a norm itself."""
+    """Chains, and how they are called.
+
+    Attributes:
+      keep_norm: whether anything uses a norm itself.
+      scattered: for each chain, the dimension that the ranks share out, if the partitioner does.
+    """
 
     bundle: Bundle
     strategy: str
     keep_norm: bool
     training: bool
     lossless: bool = False
+    scattered: tuple[int, ...] = ()
 
 
 def scoped(scope: str, call: Callable[..., Any], *args: Any) -> Any:
@@ -106,8 +112,8 @@ def _collective(job: Job, axes: Axes) -> Collective | None:
         return None
     named = Collective.read(*resolve_axes(axes), job.strategy)
     lossless = job.lossless or not all(chain.has_norm for chain in job.bundle.chains)
-    if (first := job.bundle.first).scatters:
-        dimension = first.terms[0].step.params["scatter_dimension"]
+    if (first := job.bundle.first).scatters or job.scattered:
+        (dimension,) = job.scattered or [first.terms[0].step.params["scatter_dimension"]]
         return dataclasses.replace(half("scatter", axes, job.strategy), dimension=dimension)
     return dataclasses.replace(named.lossless() if lossless else named, stands_in=True)
 
@@ -123,17 +129,26 @@ def shared_results(
 
     The call has one weight for all its rows, so theirs come after it.
     """
-    rows = [part.reshape(-1, part.shape[-1]) for part in parts]
+    shares = resolve_axes(axes)[1] if job.scattered else 1
+    dimensions = job.scattered or (0,) * len(parts)
+    parts = [*map(jnp.moveaxis, parts, dimensions, [0] * len(parts))]
+    rows = [part.reshape(shares, -1, part.shape[-1]) for part in parts]
     options = {"eps": (job.bundle.first.options or {})["eps"], "norm_dtype": _F32}
-    out = dispatch(*Call.read(jnp.concatenate(rows), _collective(job, axes), options))
-    ends = [*itertools.accumulate(map(len, rows))][:-1]
-    sums, norms = (jnp.split(out[name], ends) for name in ("residual", "norm"))
+    collective = _collective(dataclasses.replace(job, scattered=(0,) * bool(job.scattered)), axes)
+    out = dispatch(*Call.read(jnp.concatenate(rows, 1), collective, options))
+    ends = [*itertools.accumulate(own.shape[1] for own in rows)][:-1]
+
+    def taken_apart(name: str) -> Iterator[jax.Array]:
+        for own, part, to in zip(jnp.split(out[name][0], ends), parts, dimensions, strict=True):
+            yield jnp.moveaxis(own.reshape(-1, *part.shape[1:]), 0, to)
+
+    sums, norms = map(taken_apart, ("residual", "norm"))
     values: list[jax.Array | None] = []
-    for chain, part, z, y, own in zip(job.bundle.chains, parts, sums, norms, operands, strict=True):
+    for chain, z, y, own in zip(job.bundle.chains, sums, norms, operands, strict=True):
         if chain.options and "weight" in own:
+            gain = chain.options["weight_offset"] + own["weight"].astype(_F32)
             y = rounded(y, chain.dtype).astype(_F32) if chain.options["round_before_weight"] else y
-            y = y * (chain.options["weight_offset"] + own["weight"].astype(_F32))[None]
-        z, y = z.reshape(part.shape), y.reshape(part.shape)
+            y = y * lax.broadcast_to_rank(gain, y.ndim)
         values += [z] * len(chain.residuals) + [y] * len(chain.norms) + _squares(chain, z)
     return values
 
@@ -150,7 +165,8 @@ def results(job: Job, x: jax.Array, axes: Axes, operands: Arrays) -> list[jax.Ar
     if fp8 := chain.fp8:
         scale = options.pop("scale", 1.0)
         given = FP8(1 / scale if fp8.inverse else scale)
-        options |= {"quant": given if fp8.largest is None else DynamicFP8(fp8.group)}
+        dynamic = DynamicFP8(fp8.group, min_scale=fp8.floor / LIMIT)
+        options |= {"quant": given if fp8.largest is None else dynamic}
         options |= {"keep_norm": job.keep_norm}
     out = dispatch(*Call.read(x, collective, options))
     values = [out.get("residual", x)] * len(chain.residuals) + [out.get("norm")] * len(chain.norms)

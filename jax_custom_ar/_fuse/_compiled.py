@@ -6,7 +6,8 @@ from typing import Any
 
 import jax
 
-from jax_custom_ar._fuse._findings import SCOPE_PATTERN
+from jax_custom_ar._fuse._findings import SCOPE_PATTERN, XLA_SCOPE
+from jax_custom_ar._rules._lowering import IN_OUR_PLACE
 
 _SUMS = ("all-reduce", "reduce-scatter")
 _COLLECTIVE = re.compile(
@@ -47,6 +48,15 @@ def _field(text: str, name: str) -> str:
     return (found[1] or found[2] or "") if found else ""
 
 
+def _is_ours_on_gpus(line: str, name: str) -> bool:
+    """Whether one of XLA's collectives is what a call of `fuse` runs as, off GPUs."""
+    # What replaces a placeholder loses its marks, but keeps JAX's names, which have no hyphen.
+    answered = "/fused_or_not" in name and re.match(r"\s*(ROOT )?%[a-z_]+[. ]", line)
+    return bool(
+        SCOPE_PATTERN.search(name) and XLA_SCOPE not in name and (answered or IN_OUR_PLACE in line)
+    )
+
+
 def collectives(text: str) -> list[Collective]:
     titles = ("FileNames", "FunctionNames", "FileLocations", "StackFrames")
     files, functions, locations, frames = (_table(text, title) for title in titles)
@@ -70,9 +80,7 @@ def collectives(text: str) -> list[Collective]:
     for line in text.splitlines():
         if match := _COLLECTIVE.search(line):
             name = _field(line, "op_name")
-            # Off GPUs our call gathers the ranks' parts. XLA spells its own gathers with a hyphen.
-            stands_in = SCOPE_PATTERN.search(name) and re.match(r"\s*(ROOT )?%all_gather", line)
-            kind = "ours" if stands_in else match["kind"] or "ours"
+            kind = "ours" if _is_ours_on_gpus(line, name) else match["kind"] or "ours"
             inside = re.search(r'"(\d) matmuls and ', line)
             matmuls = int(inside[1]) if inside else 0
             found.append(

@@ -8,6 +8,7 @@ is not chosen is dead code, so a chain that is declined costs nothing.
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,7 @@ import jax.numpy as jnp
 from jax_custom_ar._base import _config
 from jax_custom_ar._call._call import Call
 from jax_custom_ar._call._collective import Collective, default_strategy
+from jax_custom_ar._call._epilogue import Epilogue
 from jax_custom_ar._fuse import _placement
 from jax_custom_ar._fuse._asking import Answer, Outputs
 from jax_custom_ar._fuse._calls import Job
@@ -25,8 +27,9 @@ from jax_custom_ar._fuse.ir._graph import Miss
 from jax_custom_ar._fuse.match import _split
 from jax_custom_ar._fuse.match._chain import Chain
 from jax_custom_ar._peers._places import Target
+from jax_custom_ar._planner._exchanges import Halves
 from jax_custom_ar._planner._strategies import MAX_WORLD
-from jax_custom_ar._rules import _partitioner
+from jax_custom_ar._rules import _lowering, _partitioner
 from jax_custom_ar._rules._sharding import Layout
 
 
@@ -49,23 +52,25 @@ class Either:
 
     def __repr__(self) -> str:
         job = self.job
-        chains = [*map(_described, job.bundle.chains)], job.bundle.crowded
+        chains = [*map(_described, job.bundle.chains)]
         call = job.strategy, job.keep_norm, job.training
         return f"Either{(self.label, chains, call, self.outputs, self.gathered)}"
 
     def decline(self, miss: Miss) -> None:
         self.tell(miss)
 
-    def placed(self, sizes: _split.Sizes, layouts: list[Layout | None]) -> list[Placement]:
+    def placed(self, target: Target, layouts: list[Layout | None]) -> list[Placement]:
         job = self.job
         old, end = len(job.bundle.results), len(layouts) - len(self.gathered)
         stored = dict(zip(self.gathered, layouts[end:], strict=True))
         found = [stored.get(index, layout) for index, layout in enumerate(layouts[old:end])]
-        return _placement.place_all(job.bundle, found, layouts[:old], sizes, job.strategy)
+        placed = _placement.place_all(job.bundle, found, layouts[:old], target.free)
+        _check_plan(target, placed, job.strategy)
+        return placed
 
-    def answer(self, sizes: _split.Sizes, layouts: list[Layout | None]) -> Answer:
+    def answer(self, target: Target, layouts: list[Layout | None]) -> Answer:
         try:
-            placed = self.placed(sizes, layouts)
+            placed = self.placed(target, layouts)
         except Miss as miss:
             self.decline(miss)
             return [index for index, _ in self.outputs]
@@ -84,28 +89,51 @@ class Either:
         given = _placement.of_results(placed)
         return _partitioner.Blocks(on_device, taken, [given[index] for index, _ in self.outputs])
 
-    def identity(self, target: Target, sizes: _split.Sizes) -> object:
-        places = _possible_places(target, sizes, self.job.strategy)
+    def identity(self, target: Target) -> object:
+        places = _possible_places(target, self.job.strategy)
         return self, default_strategy(), _config.disabled(), places
+
+
+def _check_plan(target: Target, placed: list[Placement], strategy: str) -> None:
+    """Raises if `auto` would give the call's exchange to XLA."""
+    first = placed[0]
+    collective = Collective.read(first.axes, _split.count(first.axes, first.sizes), strategy)
+    if not collective.is_auto:
+        return
+    halves: Halves = "both" if first.scattered is None else "scatter"
+    collective = dataclasses.replace(collective, halves=halves)
+    rows = sum(math.prod(own.block[:-1]) for own in placed)
+    x = {"x": jax.ShapeDtypeStruct((rows, first.block[-1]), first.chain.dtype)}
+    call = Call(collective=collective, epilogue=Epilogue() if first.chain.has_norm else None).of(x)
+    plan = target.on_each_device().on_gpus(call, x)
+    if target.gpu:
+        _lowering.warn(plan)
+    if not plan.ours:
+        raise Miss(plan.reason)
 
 
 def _described(chain: Chain) -> object:
     terms = [(_split.described(t.mix), [name for name, _ in t.factors]) for t in chain.terms]
-    fp8 = chain.fp8 and (chain.fp8.inverse, chain.fp8.largest is None, chain.fp8.group)
+    fp8 = chain.fp8 and (
+        chain.fp8.inverse,
+        chain.fp8.largest is None,
+        chain.fp8.group,
+        chain.fp8.floor,
+    )
     counts = len(chain.residuals), len(chain.norms)
     return terms, [*chain.operands], chain.options, chain.dtype, chain.multiplied, fp8, counts
 
 
-def _possible_places(target: Target, sizes: _split.Sizes, strategy: str) -> list[object]:
+def _possible_places(target: Target, strategy: str) -> list[object]:
     """Connects each group that the sum could be over, if the program may come from the cache.
 
     XLA does not call back for such a program, and the key must cover what its plan rested on.
     """
     if not (target.gpu and jax.config.jax_compilation_cache_dir):  # type: ignore[attr-defined]
         return []
+    sizes, manual = target.free, target.on_each_device()
     axes = [axis for axis, size in sizes.items() if size > 1]
     subsets = (s for n in range(len(axes)) for s in itertools.combinations(axes, n + 1))
-    manual = dataclasses.replace(target, manual_axes=(*target.manual_axes, *sizes))
     x = {"x": jax.ShapeDtypeStruct((1,), jnp.float32)}
     return [
         manual.place(Call(collective=Collective.read(subset, world, strategy)), x)

@@ -17,6 +17,7 @@ from jax_custom_ar._fuse.match._chains import Why
 from jax_custom_ar._fuse.match._split import NoSum
 
 _scopes = itertools.count()
+XLA_SCOPE = "/by_xla"  # follows the scope of a call whose strategy is "xla"
 SCOPE_PATTERN = re.compile(r"\bfuse_\d+\b")
 
 

@@ -15,6 +15,7 @@ from jax_custom_ar._base._axes import Axes
 from jax_custom_ar._call._rows import gather_ranks
 from jax_custom_ar._fuse import _calls
 from jax_custom_ar._fuse._asking import Answer, Outputs, ask
+from jax_custom_ar._fuse._stand_in import stand_in
 from jax_custom_ar._fuse._whole_arrays import on_blocks, with_columns_typed_whole
 from jax_custom_ar._fuse.ir._derivatives import graft
 from jax_custom_ar._fuse.ir._graph import Graph, Miss, is_exact, is_layout, mesh, with_whole_columns
@@ -55,7 +56,7 @@ class _Gather:
 
     outputs: Outputs
 
-    def answer(self, sizes: _split.Sizes, layouts: list[Layout | None]) -> Answer:
+    def answer(self, target: Target, layouts: list[Layout | None]) -> Answer:
         known = [layout for layout in layouts if layout is not None]
         if len(known) < len(layouts) or not any(layout[-1] for layout in known):
             return range(len(layouts))
@@ -64,18 +65,24 @@ class _Gather:
     def decline(self, miss: Miss) -> None:
         """The calls that would read the arrays are declined too, and say why."""
 
-    def identity(self, target: Target, sizes: _split.Sizes) -> object:
+    def identity(self, target: Target) -> object:
         return self
 
 
 def _gather(values: Sequence[Var], *arrays: Any) -> Sequence[Any]:
-    if not free_axes(values[0].aval)[1]:
+
+    def by_types(*own: Any) -> Sequence[Any]:
         layouts = [*map(_split.typed, values)]
         function = partial(_on_device, layouts)
-        return on_blocks(function, mesh(values[0]), layouts, _whole(layouts), arrays)
+        return on_blocks(function, mesh(values[0]), layouts, _whole(layouts), own)
+
+    def one_by_one(*own: Any) -> list[Any]:
+        return [*map(with_columns_typed_whole, own)]
+
     question = _Gather(tuple((index, True) for index in range(len(arrays))))
-    whole = ask(question, *lax.stop_gradient(arrays))
-    return [*map(graft, map(with_columns_typed_whole, arrays), whole)]
+    together = partial(ask, question) if free_axes(values[0].aval)[1] else by_types
+    whole = stand_in(together, one_by_one, one_by_one)(*lax.stop_gradient(arrays))
+    return [*map(graft, one_by_one(*arrays), whole)]
 
 
 def may_need_gather(weight: Var, chain: Chain) -> bool:

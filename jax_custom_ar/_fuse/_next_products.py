@@ -49,6 +49,8 @@ class _OnWholeArrays:
         rows, found = (*placed[0].rows, ()), []
         if math.prod(placed[0].block[:-1]) > _products.MOST_ROWS:
             raise Miss("it has too many rows")
+        if placed[0].scattered is not None:
+            raise Miss("it is a reduce-scatter")
         for product, weight in zip(self.products, weights, strict=True):
             summed = -1 if product.transposed else 0
             if weight is None or weight[summed] or {*sum(weight, ())} & {*sum(rows, ())}:
@@ -101,10 +103,10 @@ class _Together:
     def decline(self, miss: Miss) -> None:
         pass
 
-    def answer(self, sizes: _split.Sizes, layouts: list[Layout | None]) -> Answer:
+    def answer(self, target: Target, layouts: list[Layout | None]) -> Answer:
         given, count = len(self.outputs), len(self.work.products)
         try:
-            placed = self.either.placed(sizes, layouts[given:-count])
+            placed = self.either.placed(target, layouts[given:-count])
             products = self.work.layouts(placed, layouts[-count:])
             if products != layouts[given - count : given]:
                 raise Miss("a product is laid out otherwise")
@@ -121,9 +123,9 @@ class _Together:
         taken = [*[None] * given, *own.operands, *[None] * count]
         return _partitioner.Blocks(on_device, taken, [*own.results, *products])
 
-    def identity(self, target: Target, sizes: _split.Sizes) -> object:
+    def identity(self, target: Target) -> object:
         settings = _config.matmuls(), _config.dependent_launch()
-        return self, self.either.identity(target, sizes), settings
+        return self, self.either.identity(target), settings
 
 
 def _on_automatic_axes(

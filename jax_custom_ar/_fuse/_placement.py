@@ -1,6 +1,7 @@
 """Given where a chain's whole arrays lie: whether it has a sum, and what each device then does."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Container, Sequence
 
@@ -10,27 +11,23 @@ from jax import lax
 
 from jax_custom_ar._base._axes import Axes
 from jax_custom_ar._call._arguments import Arrays, Shape
-from jax_custom_ar._call._collective import default_strategy
 from jax_custom_ar._fuse import _calls
 from jax_custom_ar._fuse.ir._graph import Miss, dtype, mesh, shape
 from jax_custom_ar._fuse.ir._program import variables
 from jax_custom_ar._fuse.match import _split
 from jax_custom_ar._fuse.match._bundles import Bundle
 from jax_custom_ar._fuse.match._chain import Chain
-from jax_custom_ar._planner import _cost_model
-from jax_custom_ar._planner._strategies import MAX_WORLD
-from jax_custom_ar._planner._topology import Topology
 from jax_custom_ar._rules._sharding import Layout
 
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
-    """Every device holds whole rows of each result, and `rows` says which.
+    """Every device adds to whole rows of the sum, and `rows` says which.
 
     Attributes:
       values: the layout in which the call takes each of `chain.values`.
       by_term: the axes that each term is summed over, and `axes` are all of them.
-      scattered: whether the model keeps only some of those rows on each device.
+      scattered: the dimension of those rows that `axes` then share out, in a reduce-scatter.
       residual_split: the axes that split the residual's columns, if each rank adds those that it
         has to its part. The sum then gathers them.
     """
@@ -41,7 +38,7 @@ class Placement:
     by_term: tuple[Axes, ...]
     axes: Axes
     sizes: _split.Sizes
-    scattered: bool = False
+    scattered: int | None = None
     residual_split: Axes = ()
 
     @property
@@ -50,6 +47,15 @@ class Placement:
         *leading, columns = shape(self.chain.residuals[0])
         counts = (_split.count(axes, self.sizes) for axes in self.rows)
         return (*(size // count for size, count in zip(leading, counts, strict=True)), columns)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.block) * self.chain.dtype.itemsize
+
+    @property
+    def kept(self) -> Layout:
+        """The rows of the results that each device holds."""
+        return tuple(a + self.axes * (dim == self.scattered) for dim, a in enumerate(self.rows))
 
 
 Outcome = Sequence[Placement] | Miss
@@ -62,7 +68,7 @@ def of_values(placed: Sequence[Placement]) -> list[Layout]:
 
 
 def of_results(placed: Sequence[Placement]) -> list[Layout]:
-    return [(*own.rows, (), ())[: len(shape(var))] for own in placed for var in own.chain.results]
+    return [(*own.kept, (), ())[: len(shape(var))] for own in placed for var in own.chain.results]
 
 
 def _check_columns(
@@ -72,7 +78,7 @@ def _check_columns(
     residual = results[len(chain.residuals) - 1][-1]
     if not set(residual) <= set(axes):
         raise Miss(f"its result's columns are split over {residual}")
-    if residual and not chain.has_norm:
+    if residual and not chain.multiplied:
         raise Miss(f"its result's columns are split over {residual}: {_TWICE}")
     if residual and chain.checkpointed:
         raise Miss("its columns are split, and a checkpoint would have to save them whole")
@@ -91,10 +97,11 @@ def _factors(chain: Chain, terms: Sequence[Layouts]) -> list[Layout | None]:
 
 
 def _parts_can_hold_residual(chain: Chain) -> bool:
-    """Whether the residual keeps its precision, and its turn, if it is added before the sum."""
+    """Whether the residual keeps its precision, range and turn if it is added before the sum."""
     if "residual" not in chain.operands or chain.pre_norm:
         return False
-    return all(dtype(v) == chain.dtype for v in (chain.operands["residual"], *chain.residuals))
+    types = {dtype(v) for v in (chain.operands["residual"], *chain.residuals)}
+    return types == {chain.dtype} and chain.dtype != jnp.float16
 
 
 def _place(chain: Chain, found: Layouts, results: Layouts, sizes: _split.Sizes) -> Placement:
@@ -137,46 +144,37 @@ def _place(chain: Chain, found: Layouts, results: Layouts, sizes: _split.Sizes) 
 
 
 def place(chain: Chain, found: Layouts, results: Layouts, sizes: _split.Sizes) -> Placement:
-    """`found` are the layouts of `chain.values`, and `results` those of `chain.results`.
-
-    In the place of a reduce-scatter, every rank gets all the rows and keeps its own.
-    """
+    """`found` are the layouts of `chain.values`, and `results` those of `chain.results`."""
     try:
         return _place(chain, found, results, sizes)
     except _split.Scattered as miss:
         scattered, over = miss, set(miss.axes)
     terms, operands = _calls.by_term(chain, found)
     by_row = [*_factors(chain, terms), *operands.values()]
+    first, *others = results
+    if first is None:
+        raise scattered
     if any(over & {*axes} for own in by_row for axes in (own or ())[:-1]):
         raise scattered
-
-    def joined(layout: Layout) -> Layout:
-        rest = tuple(tuple(axis for axis in axes if axis not in over) for axes in layout[:-1])
-        if any(axes[: len(own)] != own for axes, own in zip(layout, rest, strict=False)):
-            raise scattered  # A rank's rows would not be a slice of those that it gets.
-        return (*rest, layout[-1])
-
-    first, *others = results
-    placement = _place(chain, found, [first and joined(first), *others], sizes)
-    return dataclasses.replace(placement, scattered=True)
-
-
-def _beats_reduce_scatter(placed: Sequence[Placement], strategy: str) -> bool:
-    """By the cost model, and with a reduce-scatter taken as half of XLA's all-reduce."""
-    if (default_strategy() if strategy == "auto" else strategy) != "auto":
-        return True  # The caller has chosen, and a row's bits may not depend on the batch.
-    nbytes = sum(math.prod(own.block) * own.chain.dtype.itemsize for own in placed)
-    world = _split.count(placed[0].axes, placed[0].sizes)
-    *ours, psum = (
-        _cost_model.predict_us(exchange, world, nbytes, Topology(world, "nvswitch"))
-        for exchange in ("one_shot", "two_shot", "psum")
+    # Each rank's share must be a slice of one dimension, cut by the axes of the sum alone.
+    dimension = next(
+        (d for d, axes in enumerate(first[:-1]) if {*axes[-len(over) :]} == over), None
     )
-    theirs = psum / 2 + _cost_model.separate_epilogue_us(nbytes / world)
-    return world <= MAX_WORLD and min(ours) < theirs
+    if dimension is None:
+        raise scattered
+    axes = first[dimension][-len(over) :]
+    joined = tuple(own[: -len(over)] if d == dimension else own for d, own in enumerate(first))
+    placement = _place(chain, found, [joined, *others], sizes)
+    if {*placement.axes} != over or placement.residual_split:
+        raise scattered
+    placement = dataclasses.replace(placement, axes=axes, scattered=dimension)
+    terms, operands = _calls.by_term(chain, placement.values)
+    operands |= {"residual": (*placement.kept, ())} if "residual" in operands else {}
+    return dataclasses.replace(placement, values=(*itertools.chain(*terms), *operands.values()))
 
 
 def place_all(
-    bundle: Bundle, found: Layouts, results: Layouts, sizes: _split.Sizes, strategy: str
+    bundle: Bundle, found: Layouts, results: Layouts, sizes: _split.Sizes
 ) -> list[Placement]:
     """As `place`, for the chains of one call."""
     placed, no_sum = [], None
@@ -188,29 +186,24 @@ def place_all(
             no_sum = miss
     if no_sum and not placed:
         raise no_sum
-    if no_sum or len({own.axes for own in placed}) > 1:
+    if no_sum or len({(own.axes, own.scattered is None) for own in placed}) > 1:
         raise Miss("the products of its input are not all summed over the same axes")
-    if any(own.scattered for own in placed):
-        if not bundle.first.has_norm:
-            raise _split.Scattered(placed[0].axes)
-        if bundle.crowded:
-            raise Miss("it is a reduce-scatter, which XLA can merge with another product's")
-        if not _beats_reduce_scatter(placed, strategy):
-            raise Miss(f"{_TWICE}, which at this size costs more than a call spares")
+    if placed[0].scattered is not None and not bundle.first.has_norm:
+        raise _split.Scattered(placed[0].axes)
     return placed
 
 
-def by_types(bundle: Bundle, strategy: str, twins: Container[object] = ()) -> list[Placement]:
+def by_types(bundle: Bundle, twins: Container[object] = ()) -> list[Placement]:
     """The placements over explicit axes. `twins` are the values that also come whole."""
     found = [layout for chain in bundle.chains for layout in _typed_values(chain, twins)]
     results = [*map(_split.typed, bundle.results)]
-    return place_all(bundle, found, results, mesh(bundle.results[0]).shape, strategy)
+    return place_all(bundle, found, results, mesh(bundle.results[0]).shape)
 
 
-def axes_by_types(chain: Chain) -> Axes:
-    """The explicit axes of a chain's sum, whatever shares its call."""
+def one_by_types(chain: Chain) -> Placement:
+    """A chain's placement over explicit axes, whatever shares its call."""
     results = [*map(_split.typed, chain.results)]
-    return place(chain, _typed_values(chain), results, mesh(chain.results[0]).shape).axes
+    return place(chain, _typed_values(chain), results, mesh(chain.results[0]).shape)
 
 
 def _typed_values(chain: Chain, twins: Container[object] = ()) -> list[Layout]:
@@ -250,6 +243,8 @@ def on_device(
     parts, operands = zip(*map(_part, placed, own), strict=True)
     if placed[0].residual_split:  # A strategy may quantise a layer's update, but not the stream.
         job = dataclasses.replace(job, lossless=True)
+    if placed[0].scattered is not None:
+        job = dataclasses.replace(job, scattered=tuple(own.scattered or 0 for own in placed))
     if len(parts) == 1:
         found = _calls.results(job, parts[0], placed[0].axes, operands[0])
     else:

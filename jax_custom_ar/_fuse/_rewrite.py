@@ -3,18 +3,19 @@
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import jax
 from jax.extend.core import Var
 
-from jax_custom_ar._fuse import _placement, _scans, _shard_maps
+from jax_custom_ar._fuse import _gains, _placement, _scans, _shard_maps
 from jax_custom_ar._fuse._findings import Finding, Findings
 from jax_custom_ar._fuse._sharded_norms import with_sharded_norms
 from jax_custom_ar._fuse._splice import Splice, with_our_backward_sums, with_our_gathers
 from jax_custom_ar._fuse.ir._graph import Graph, Miss, mesh
 from jax_custom_ar._fuse.ir._program import (
+    PLACED,
     PSUMS,
     SCATTER,
     Program,
@@ -27,7 +28,7 @@ from jax_custom_ar._fuse.ir._program import (
 from jax_custom_ar._fuse.ir._respell import respelled
 from jax_custom_ar._fuse.ir._run import apply, run
 from jax_custom_ar._fuse.match._bundles import Bundle, find_bundles
-from jax_custom_ar._fuse.match._chain import Chain
+from jax_custom_ar._fuse.match._chain import Chain, check_types
 from jax_custom_ar._fuse.match._chains import Why, find_chains
 from jax_custom_ar._fuse.match._lone import find_lone_sums
 from jax_custom_ar._fuse.match._norms import find_norms
@@ -57,6 +58,10 @@ class Rewritten:
         self.chains += inner.chains
         self.left += inner.left
 
+    def decline(self, miss: Miss) -> None:
+        for chain in self.chains:
+            chain.hear(miss)
+
     @property
     def findings(self) -> list[Finding]:
         return [finding for chain in self.chains for finding in chain.each] + self.left
@@ -66,6 +71,12 @@ class Rewritten:
         """Traced once, so that JAX's caches know it when it is called again."""
         inputs = (var.aval for var in self.program.inputs)
         return jax.make_jaxpr(functools.partial(run, self.program))(*inputs)
+
+
+def _inside(steps: Iterable[Step], reason: str) -> list[Finding]:
+    """The `psum`s in `steps`, which all stay for one reason."""
+    psums = (e for step in steps for e in equations(step.eqn) if e.primitive.name in PSUMS)
+    return [Finding.of(Step(e, (), (*e.outvars,)), reason) for e in psums]
 
 
 def _remat(step: Step, body: Rewritten, *args: Any) -> Any:
@@ -96,8 +107,11 @@ class Rewriter:
 
     def rewrite(self, jaxpr: Any, edge: str | None = None) -> Rewritten:
         """`edge` names what `jaxpr` is the body of; None is the function that was fused."""
-        program = respelled(from_jaxpr(jaxpr, self._training, outermost=edge is None))
-        return self._fuse(self._enter_all(program), edge or "the function")
+        program = from_jaxpr(jaxpr, self._training, outermost=edge is None)
+        try:
+            return self._fuse(self._enter_all(respelled(program)), edge or "the function")
+        except jax.errors.InconclusiveDimensionOperation:
+            return Rewritten(program, left=_inside(program.steps, "a shape is symbolic"))
 
     def _inner(self, jaxpr: Any, name: str) -> Rewritten:
         if jaxpr not in self._seen:
@@ -114,14 +128,15 @@ class Rewriter:
                 or not may_sum(step.eqn)
             ):
                 continue
-            if step.name == "scan":
+            if step.placed:
+                found.left += _inside([step], PLACED)
+            elif step.name == "scan":
                 self._scan(step, found)
             elif step.name in _BODIES:
                 self._enter(step, found)
             else:
                 reason = f"it is inside {step.name}, whose rules a rewrite would not keep"
-                inside = (e for e in equations(step.eqn) if e.primitive.name in PSUMS)
-                found.left += [Finding.of(Step(e, (), (*e.outvars,)), reason) for e in inside]
+                found.left += _inside([step], reason)
         return found
 
     def _enter(self, step: Step, outer: Rewritten) -> None:
@@ -160,9 +175,13 @@ class Rewriter:
         """The scan with a norm an iteration early, if a sum then joins it."""
         # The backward pass would have to save a carried norm beside the layer's input.
         recomputed = self._training and any(s.checkpoints or s.name == "name" for s in scan.steps)
-        if recomputed or not scan.step.params["length"]:
+        length = scan.step.params["length"]
+        if recomputed or not isinstance(length, int) or not length:
             return scan
         for head in _scans.heads(scan, self._training):
+            # A derivative would carry a NaN back from a norm that the model never takes.
+            if self._training and not _scans.ends_in_final_norm(scan, head, outer):
+                continue
             moved = _scans.rotated(scan, head, outer)
             made = variables(c.output for c in moved.carries if c.input in moved.early)
             if any(not {*made}.isdisjoint(c.results) for c in self._chains(moved.body, "")[1]):
@@ -171,12 +190,19 @@ class Rewriter:
 
     def _axes(self, chain: Chain) -> object:
         """Those of the chain's sum, or None if only XLA will know. Raises if it has no call."""
+        check_types(chain, self._training)
         if chain.written:
+            _gains.check_written(chain, self._strategy)
             return chain.terms[0].ranks
         same = chain.results + chain.values * chain.undecided
         if len({mesh(value) for value in same if not mesh(value).empty}) > 1:
             raise Miss("its mesh axes change between automatic and explicit")
-        return None if chain.undecided else _placement.axes_by_types(chain)
+        if chain.undecided:
+            _gains.check_length(_gains.fewest_bytes(chain), self._strategy)
+            return None
+        placement = _placement.one_by_types(chain)
+        _gains.check_length(placement.nbytes, self._strategy)
+        return placement.axes
 
     def _chains(
         self, program: Program, edge: str, carries: Collection[tuple[Var, Var]] = ()
@@ -208,7 +234,7 @@ class Rewriter:
         # A product that reads a call's norm keeps its place, so that it can read the twin.
         normed = {*found.twins, *(y for chain in chains if chain.undecided for y in chain.norms)}
         fused |= {step for y in normed for copy in graph.copies(y) for step in graph.users[copy]}
-        lone, why_left = find_lone_sums(graph, fused, self._training, self._axes, carries)
+        lone, why_left = find_lone_sums(graph, fused, self._training, self._axes)
         apart = {chain.terms[0].step: chain for chain in chains if chain.apart}
         lone += [Chain(c.terms, c.dtype, {}, step.outputs) for step, c in apart.items()]
         made_late = {made for carried, made in carries if carried in carried_norms}
@@ -226,11 +252,16 @@ class Rewriter:
             for index, bundle in enumerate([*bundles, *(Bundle((chain,)) for chain in lone)])
         }
         taken = {step for bundle in findings for step in bundle.sums}
+        possible = [bundle for bundle, own in findings.items() if self._has_call(bundle, own)]
+        chosen = _gains.adding_no_exchange(graph, possible, self._strategy)
         for bundle, own in [*findings.items()]:
-            if not self._has_call(bundle, own):
-                found.left += findings.pop(bundle).each
-            elif bundle.first.has_norm or bundle.sums[-1] not in apart:
-                found.chains.append(own)
+            if bundle in possible and bundle not in chosen:
+                own.hear(Miss(_gains.MERGES))
+            if bundle not in chosen:
+                del findings[bundle]
+            if bundle.first.has_norm or bundle.sums[-1] not in apart:
+                found.chains += [own] * (bundle in chosen)
+                found.left += own.each * (bundle not in chosen)
         for step in (s for s in graph.program.steps if s not in taken and is_sum(s)):
             reason, near = why_not(step)
             reasons = dict.fromkeys(filter(None, (reason, why_left.get(step))))
@@ -255,7 +286,9 @@ class Rewriter:
         """Whether it may have. On explicit axes that is known now, and `findings` are told."""
         if not (bundle.first.written or bundle.first.undecided):
             try:
-                findings.hear(_placement.by_types(bundle, self._strategy))
+                placed = _placement.by_types(bundle)
+                _gains.check_length(sum(own.nbytes for own in placed), self._strategy)
+                findings.hear(placed)
             except Miss as miss:
                 findings.hear(miss)
                 return False
@@ -263,6 +296,9 @@ class Rewriter:
 
     def _shard_map(self, graph: Graph, step: Step, outer: Rewritten) -> Step:
         if step.body is None and not may_sum(step.eqn):
+            return step
+        if step.placed:
+            outer.left += _inside([step], PLACED)
             return step
         inner = _shard_maps.body_of(step, self._training)
         pairs = zip(inner.inputs, step.inputs, strict=True)

@@ -2,7 +2,8 @@
 
 A layer ends with a sum, and the next one starts with the norm of the carry. So each iteration also
 computes the next one's norm, and carries that. The first norm comes before the scan. The last
-iteration's is the model's final norm, if that has the same form.
+iteration's is the model's final norm, if that has the same form. Otherwise nothing reads it, so it
+may be only arithmetic, and nothing may differentiate it.
 """
 
 import dataclasses
@@ -15,7 +16,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Var
+from jax.extend.core import Primitive, Var
 
 from jax_custom_ar._base import _compat
 from jax_custom_ar._fuse._gathers import gathering, may_need_gather
@@ -30,7 +31,15 @@ from jax_custom_ar._fuse.ir._graph import (
     shape,
     with_whole_columns,
 )
-from jax_custom_ar._fuse.ir._program import Program, Step, Value, may_sum, renamed, variables
+from jax_custom_ar._fuse.ir._program import (
+    Program,
+    Step,
+    Value,
+    equations,
+    may_sum,
+    renamed,
+    variables,
+)
 from jax_custom_ar._fuse.ir._run import run
 from jax_custom_ar._fuse.match._chain import Chain
 from jax_custom_ar._fuse.match._fp8 import find_fp8
@@ -40,6 +49,15 @@ from jax_custom_ar._rules._transposes import varying
 
 # What a norm reads of each layer's parameters is copied, so it may be at most this many rows.
 _ROWS_COPIED = 4
+_OF_LAX = {value.name for value in vars(lax).values() if isinstance(value, Primitive)}
+_ARITHMETIC = _OF_LAX - {"while"} | {
+    "jit",
+    "custom_jvp_call",
+    "name",
+    "pvary",
+    "add_any",
+    *PLACEMENTS,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,11 +138,13 @@ class Scan:
         start, count = len(self.constants), len(self.carries)
 
         def iteration(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
-            results = run(body, *args[:start], *carry, *slices)
+            results = run(body, *args[:start], *carry, *slices[: len(self.slices)])
             return results[:count], results[count:]
 
         options = {name: self.step.params[name] for name in ("length", "reverse", "unroll")}
         first, slices = [*args[start : start + count]], [*args[start + count :]]
+        if not isinstance(options["length"], int):  # A symbolic one can come only from a shape.
+            slices.append(jnp.zeros((options.pop("length"), 0)))
         carry, stacked = lax.scan(iteration, first, slices, **options)
         return [*carry, *stacked]
 
@@ -195,6 +215,12 @@ def _added(graph: Graph, z: Var) -> list[Value]:
     return [graph.origin(value) for value in add.inputs] if add else [z]
 
 
+def _is_arithmetic(step: Step) -> bool:
+    """Whether the step leaves no trace, on whatever values, if its result is unused."""
+    known = all(eqn.primitive.name in _ARITHMETIC for eqn in equations(step.eqn))
+    return known and not step.eqn.effects and not step.placed and not may_sum(step.eqn)
+
+
 def heads(scan: Scan, training: bool) -> Iterator[Head]:
     """Each norm of the carry that could be computed an iteration early."""
     graph, carried = Graph(scan.body), {carry.input for carry in scan.carries}
@@ -213,7 +239,7 @@ def heads(scan: Scan, training: bool) -> Iterator[Head]:
         steps = graph.upstream(results, lambda _: False)
         read = {var for step in steps for var in variables(step.inputs)} & scan.slices.keys()
         small = all(math.prod(shape(var)) <= _ROWS_COPIED * shape(norm.z)[-1] for var in read)
-        if small and all(not step.eqn.effects and not may_sum(step.eqn) for step in steps):
+        if small and all(map(_is_arithmetic, steps)):
             yield Head(norm, weight, tuple(results), tuple(steps))
 
 
@@ -267,6 +293,13 @@ def _ending(scan: Scan, head: Head, outer: Graph) -> Ending:
             results[norm.z] = head.norm.z
         return Ending(results, slices)
     return Ending(results, {})
+
+
+def ends_in_final_norm(scan: Scan, head: Head, outer: Graph) -> bool:
+    """Whether the last iteration's head is a norm that the model takes after the scan."""
+    return not {*_ending(scan, head, outer).results.values()}.isdisjoint(
+        head.norm.results[head.weight]
+    )
 
 
 def _ahead(reverse: bool, stacked: jax.Array, final: jax.Array | None = None) -> jax.Array:

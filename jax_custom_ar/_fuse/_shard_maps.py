@@ -22,14 +22,15 @@ from jax_custom_ar._fuse.ir._program import Program, Step, Value, from_jaxpr
 from jax_custom_ar._fuse.ir._respell import respelled
 from jax_custom_ar._fuse.ir._run import run
 from jax_custom_ar._fuse.match._chain import Chain
-from jax_custom_ar._fuse.match._fp8 import LIMIT, ROWS_FILLED, find_fp8
+from jax_custom_ar._fuse.match._fp8 import LIMIT, ROWS_FILLED, Fp8, find_fp8
 from jax_custom_ar._fuse.match._sums import Addition, addition, check_sum
 from jax_custom_ar._rules import _sharding
 from jax_custom_ar._rules._transposes import retype
 
 
 def _axes_of(spec: PartitionSpec) -> Axes:
-    return tuple(axis for entry in spec for axis in entry_axes(entry))
+    entries = getattr(spec, "partitions", spec)  # A slice of a spec is a tuple.
+    return tuple(axis for entry in entries for axis in entry_axes(entry))
 
 
 def body_of(step: Step, training: bool) -> Program:
@@ -138,8 +139,9 @@ class _Edited:
         self.after.append(like.made_up(CAST, lambda x: x.astype(dtype(to)), [value], to))
         return to
 
-    def quantise_outside(self, index: int, codes: Var, largest: Var) -> Var:
+    def quantise_outside(self, index: int, fp8: Fp8) -> Var:
         """Returns the codes outside."""
+        codes, largest = fp8.results
         y, spec, like = self.step.inputs[index], self.step.params["in_specs"][index], self.step
         aval: Any = y.aval
         rows, width = aval.sharding.spec[:-1], aval.shape[-1]
@@ -168,8 +170,8 @@ class _Edited:
             aval.dtype,
             axes=(len(groups) - 1,),
         )
-        fill = partial(_filled, outside(codes))
-        filled = add(ROWS_FILLED, fill, [y, top], outside(codes), dtype(codes))
+        fill = partial(_filled, outside(codes), fp8.floor)
+        filled = add(ROWS_FILLED, fill, [y, top], outside(codes), dtype(codes), floor=fp8.floor)
         given = {codes: (filled, spec), largest: (top, PartitionSpec(*spec[: aval.ndim - 1]))}
         inputs = []
         for outer, to in given.values():
@@ -201,8 +203,8 @@ def _add(total: jax.Array, other: jax.Array) -> jax.Array:
     return total + jax.lax.broadcast_to_rank(other, total.ndim)
 
 
-def _filled(sizes: tuple[int, ...], y: jax.Array, largest: jax.Array) -> jax.Array:
-    scale = largest.astype(jnp.float32)[..., None] / LIMIT
+def _filled(sizes: tuple[int, ...], floor: float, y: jax.Array, largest: jax.Array) -> jax.Array:
+    scale = jnp.maximum(largest.astype(jnp.float32), floor)[..., None] / LIMIT
     scaled = y.astype(jnp.float32) / jnp.where(scale == 0, 1, scale)
     return jnp.clip(scaled, -LIMIT, LIMIT).astype(jnp.float8_e4m3fn).reshape(sizes)
 
@@ -238,7 +240,7 @@ def _sums_at_the_end(
             yield result, inner, found, spec
 
 
-def _casts_at_the_start(step: Step, graph: Graph) -> Iterator[tuple[int, Var, Var]]:
+def _casts_at_the_start(step: Step, graph: Graph) -> Iterator[tuple[int, Fp8]]:
     for index, (y, spec) in enumerate(
         zip(graph.program.inputs, step.params["in_specs"], strict=True)
     ):
@@ -247,7 +249,12 @@ def _casts_at_the_start(step: Step, graph: Graph) -> Iterator[tuple[int, Var, Va
         except Miss:
             continue
         if fp8 and fp8.largest is not None and not _axes_of(spec[len(shape(y)) - 1 :]):
-            yield index, fp8.codes, fp8.largest
+            yield index, fp8
+
+
+def _has_marks(step: Step) -> bool:
+    specs = (*step.params["in_specs"], *step.params["out_specs"])
+    return any(spec.reduced or spec.unreduced for spec in specs)
 
 
 def opened(
@@ -260,7 +267,7 @@ def opened(
     steps: list[Step] = []
     keys: dict[Var, object] = {}
     for step in program.steps:
-        if step.name != "shard_map":
+        if step.name != "shard_map" or step.placed or _has_marks(step):
             steps.append(step)
             continue
         body = body_of(step, training)
@@ -268,9 +275,9 @@ def opened(
         for result, inner, found, spec in _sums_at_the_end(step, graph, training):
             if wanted(result):
                 keys[edited.sum_outside(result, inner, found, spec)] = result
-        for index, codes, largest in () if training else _casts_at_the_start(step, graph):
+        for index, fp8 in () if training else _casts_at_the_start(step, graph):
             if wanted((step, index)):
-                keys[edited.quantise_outside(index, codes, largest)] = step, index
+                keys[edited.quantise_outside(index, fp8)] = step, index
         changed = edited.before or edited.after
         steps += [
             *edited.before,

@@ -11,9 +11,10 @@ from jax.extend.core import Var
 from jax_custom_ar._api._fan_out import fan_out
 from jax_custom_ar._base._axes import Axes
 from jax_custom_ar._call._call import Call
+from jax_custom_ar._call._collective import default_strategy
 from jax_custom_ar._fuse import _calls, _placement, _whole_arrays
 from jax_custom_ar._fuse._either import Either
-from jax_custom_ar._fuse._findings import Findings
+from jax_custom_ar._fuse._findings import XLA_SCOPE, Findings
 from jax_custom_ar._fuse._gathers import with_one_gather
 from jax_custom_ar._fuse._next_products import Spliced, with_next_products
 from jax_custom_ar._fuse.ir._graph import Graph, is_rounding, with_whole_columns
@@ -75,7 +76,7 @@ class Splice:
         self, bundle: Bundle, wanted: Callable[[Var], bool]
     ) -> dict[Var, tuple[int, bool]]:
         always = {var for chain in bundle.chains for var in chain.residuals}
-        if self.training and bundle.first.undecided:
+        if self.training and not bundle.first.written:
             always.update(var for chain in bundle.chains for var in chain.squares)
         results = list(enumerate(bundle.results))
         outputs = {var: (i, False) for i, var in results if wanted(var) or var in always}
@@ -107,7 +108,9 @@ class Splice:
         keep_norm = any(bundle.results[index] in first.norms for index, _ in places)
         job = _calls.Job(bundle, self.strategy, keep_norm, self.training)
         inputs, results = self._inputs(bundle), tuple(outputs)
-        spliced = Spliced(job, places, findings.scope)
+        named = default_strategy() if self.strategy == "auto" else self.strategy
+        scope = findings.scope + XLA_SCOPE * (named == "xla")
+        spliced = Spliced(job, places, scope)
         call: Callable[..., Any]
         if first.written:
             inputs = [
@@ -126,14 +129,24 @@ class Splice:
             inputs += [*stored.values(), *original.inputs]
             spliced = dataclasses.replace(spliced, either=(either, original))
         else:
-            placed = _placement.by_types(bundle, self.strategy, self.twins)
+            placed = _placement.by_types(bundle, self.twins)
             call = partial(_whole_arrays.on_explicit_axes, job, placed, places)
+            call = partial(_of_first, len(inputs), call)
             spliced = dataclasses.replace(spliced, placed=placed)
+            original = self._original(bundle)
+            inputs += original.inputs * self.training
+        if self.training and not first.written:
+            own = bundle.results, places, original, findings.hear
+            call = partial(_whole_arrays.in_training, call, *own)
         like = bundle.anchor(self.graph).from_line_of(first.terms[-1].step)
-        call = partial(_calls.scoped, findings.scope, call)
+        call = partial(_calls.scoped, scope, call)
         step = Step(like.eqn, (*inputs,), results, like.checkpoints, call)
         self._spliced[step] = spliced
         return step
+
+
+def _of_first(count: int, function: Callable[..., Any], *args: Any) -> Any:
+    return function(*args[:count])
 
 
 def _gather_as(step: Step, strategy: str, scope: str, x: jax.Array) -> list[jax.Array]:

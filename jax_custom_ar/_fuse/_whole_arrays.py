@@ -17,8 +17,16 @@ from jax_custom_ar._base import _compat
 from jax_custom_ar._fuse import _calls, _placement
 from jax_custom_ar._fuse._asking import Outputs, ask
 from jax_custom_ar._fuse._either import Either
-from jax_custom_ar._fuse.ir._derivatives import differentiated_as, graft
-from jax_custom_ar._fuse.ir._graph import PLACEMENTS, Graph, is_rounding, shape, with_whole_columns
+from jax_custom_ar._fuse._stand_in import stand_in
+from jax_custom_ar._fuse.ir._derivatives import graft
+from jax_custom_ar._fuse.ir._graph import (
+    PLACEMENTS,
+    Graph,
+    Miss,
+    is_rounding,
+    shape,
+    with_whole_columns,
+)
 from jax_custom_ar._fuse.ir._program import Program, Step, Value, free_axes
 from jax_custom_ar._fuse.ir._run import apply, run
 from jax_custom_ar._fuse.match import _split
@@ -95,18 +103,30 @@ def operands_of(either: Either, original: Program, *args: Any) -> list[Any]:
     return [*old, *_calls.prepared(bundle, args[:own]), *args[own:count]]
 
 
-def on_automatic_axes(either: Either, original: Program, *args: Any) -> Any:
-    bundle = either.job.bundle
-    count = len(bundle.values) + len(either.gathered)
+def on_automatic_axes(either: Either, original: Program, *args: Any) -> list[Any]:
+    return ask(either, *operands_of(either, original, *args))
 
-    def chosen(*args: Any) -> list[Any]:
-        return ask(either, *operands_of(either, original, *args))
+
+def in_training(
+    call: Callable[..., Sequence[Any]],
+    results: Sequence[Var],
+    outputs: Outputs,
+    original: Program,
+    decline: Callable[[Miss], None],
+    *args: Any,
+) -> Sequence[Any]:
+    """`call`, with the derivative of the steps that it replaces. Their inputs come last."""
+    first = len(args) - len(original.inputs)
+
+    def old_results(program: Program, *args: Any) -> list[Any]:
+        old = run(program, *args[first:])
+        return [with_columns_typed_whole(old[i]) if whole else old[i] for i, whole in outputs]
 
     def differentiable(*args: Any) -> list[Any]:
-        # The old chain's derivative, taken at the new values so that the old sums stay dead.
-        new = chosen(*lax.stop_gradient(args))
-        pairs = zip(either.outputs, new, strict=True)
-        known = {bundle.results[index]: value for (index, whole), value in pairs if not whole}
+        # The old derivative is taken at the new values, so that the old sums stay dead.
+        new = stood_in(*lax.stop_gradient(args))
+        pairs = zip(outputs, new, strict=True)
+        known = {results[index]: value for (index, whole), value in pairs if not whole}
 
         def grafted(step: Step) -> list[Step]:
             if len(step.outputs) != 1 or (var := step.outputs[0]) not in known:
@@ -116,24 +136,17 @@ def on_automatic_axes(either: Either, original: Program, *args: Any) -> Any:
             return [step.replace(outputs=(old,)), swap]
 
         steps = tuple(s for step in original.steps for s in grafted(step))
-        old = run(original.replace(steps=steps), *args[count:])
-        like = [
-            _typed_as(old[index], value)
-            for (index, _), value in zip(either.outputs, new, strict=True)
-        ]
-        return [*map(graft, like, new)]
+        return [*map(graft, old_results(original.replace(steps=steps), *args), new)]
 
-    return (differentiated_as(chosen, differentiable) if either.job.training else chosen)(*args)
-
-
-def _typed_as(x: jax.Array, like: jax.Array) -> jax.Array:
-    sharding = jax.typeof(like).sharding
-    return _sharding.reshard(x, sharding.mesh, sharding.spec)
+    stood_in: Callable[..., Sequence[Any]] = stand_in(
+        call, partial(old_results, original), differentiable, decline
+    )
+    return stood_in(*args)
 
 
 def with_columns_typed_whole(x: Any) -> jax.Array:
-    sharding = jax.typeof(x).sharding
-    return _sharding.reshard(x, sharding.mesh, PartitionSpec(*sharding.spec[:-1]))
+    sharding = with_whole_columns(jax.typeof(x)).sharding
+    return _sharding.reshard(x, sharding.mesh, sharding.spec)
 
 
 def _unsplit(x: Any) -> jax.Array:
@@ -159,7 +172,7 @@ def _leaving_columns(step: Step, x: Any) -> Any:
     sharding = step.params["sharding"]
     if not isinstance(sharding, NamedSharding):
         return x
-    rows = (*sharding.spec, *[None] * x.ndim)[: x.ndim - 1]
+    rows = (*sharding.spec.partitions, *[None] * x.ndim)[: x.ndim - 1]
     spec = PartitionSpec(*rows, PartitionSpec.UNCONSTRAINED)
     return lax.with_sharding_constraint(x, sharding.update(spec=spec))
 

@@ -90,7 +90,7 @@ class Target:
     @property
     def shared(self) -> bool:
         """Whether the partitioner may still spread an array over several devices."""
-        return any(size > 1 for size in self._free.values()) if self.mesh else self.devices > 1
+        return any(size > 1 for size in self.free.values()) if self.mesh else self.devices > 1
 
     @property
     def can_ask(self) -> bool:
@@ -109,15 +109,19 @@ class Target:
         return self.gpu and _config.prefetch() and _native.has_compiler_hook() and self.on_hopper
 
     @property
-    def _free(self) -> dict[Hashable, int]:
+    def free(self) -> dict[Hashable, int]:
+        """The size of each mesh axis that is not manual."""
         sizes = self.mesh.shape if self.mesh else {}
         return {axis: size for axis, size in sizes.items() if axis not in self.manual_axes}
+
+    def on_each_device(self) -> "Target":
+        return dataclasses.replace(self, manual_axes=(*self.manual_axes, *self.free))
 
     def awaits_partitioner(self, call: Call) -> bool:
         """Whether the call's kernel must wait to be told its rows, or its rank its id."""
         if call.ranks.stacked is not None:
             return False
-        return self.shared or bool(call.ranks.world > 1 and self._free)
+        return self.shared or bool(call.ranks.world > 1 and self.free)
 
     def groups(self, call: Call) -> Groups:
         if call.ranks.stacked is not None:
@@ -130,6 +134,16 @@ class Target:
         if isinstance(call, Seam):
             return self._with_matmuls(call, operands)
         return route(call.request(operands), self.place(call, operands))
+
+    def on_gpus(self, call: Call, operands: Types) -> Plan:
+        """The exchange's plan. Off GPUs it is what a node with NVSwitch would do."""
+        if isinstance(call, Seam):
+            return self.on_gpus(call.inner, call.inner_types(operands))
+        if self.gpu:
+            return self.plan(call, operands)
+        topology = declared(call.ranks.world) or Topology(call.ranks.world, "nvswitch")
+        request = dataclasses.replace(call.request(operands), symbolic=False)
+        return route(request, Place(topology=topology))
 
     def _with_matmuls(self, call: Seam, operands: Types) -> Plan:
         inner = call.inner_types(operands)
@@ -150,8 +164,9 @@ class Target:
             return ""
         if not self.on_hopper:
             return "ours are tuned only for Hopper"
-        shared = place.topology is not None and place.topology.link == "shared_gpu"
-        if not _config.dependent_launch() or (shared and call.ranks.stacked is None):
+        if place.topology is not None and place.topology.link == "shared_gpu":
+            return "ours are slower where ranks share a GPU"
+        if not _config.dependent_launch():
             return "ours gain by dependent launch, which is off here"
         return ""
 

@@ -15,8 +15,7 @@ _MODES = {"0": "SERIALIZE", "1": "CONCURRENT", "2": "LHS", "3": "CONCURRENT_REGI
 _IN_TURN = ("SERIALIZE", "LHS")
 # The fields that lead from a CompileOptionsProto to its build options, debug options and that mode.
 _FIELDS = (3, 3, 404)
-# The attributes with which a program asks for another stream.
-_OTHER_STREAM = re.compile(r"\b(_xla_stream_annotation|_collectives_group) =")
+_OTHER_STREAM = re.compile(rf"\b({'|'.join(_compat.OTHER_STREAMS)}) =")
 # An exchange between ranks, or a placeholder that XLA's partitioner may turn into one.
 _EXCHANGE = re.compile(rf'@{_native.TARGET}(\.partitioned\(|\(.*\bgroup = "[^"])')
 _CALLEE = re.compile(r'\bcall @("[^"]*"|[\w$.]+)')
@@ -30,7 +29,7 @@ def _mode(options: Any) -> tuple[str, str]:
         return _MODES.get(given, given), "compiler_options"
     value = options.SerializeAsString()
     for number in _FIELDS:
-        fields = unknown_fields.UnknownFieldSet(empty_pb2.Empty.FromString(value or b""))
+        fields: Any = unknown_fields.UnknownFieldSet(empty_pb2.Empty.FromString(value or b""))
         value = next((field.data for field in fields if field.field_number == number), 0)
     return _MODES.get(str(value), str(value)), "XLA_FLAGS"
 
@@ -40,7 +39,7 @@ def _text(op: Any) -> str:
 
 
 def _exchanges_on_other_streams(module: ir.Module) -> bool:
-    functions, seen, moved = ir.SymbolTable(module.operation), set(), []
+    functions, seen, moved = ir.SymbolTable(module.operation), set[str](), []
 
     def visit(op: Any) -> Any:
         asked = op.attributes.get("mhlo.frontend_attributes")

@@ -51,6 +51,11 @@ class Plan:
         """Whether the sum is the float32 one in rank order, whatever the batch or run."""
         return _exchanges.by_id(self.exchange).exact
 
+    @property
+    def ours(self) -> bool:
+        """Whether none of XLA's collectives does the exchange."""
+        return self.route not in ("collective", "plain_jax")
+
     def __str__(self) -> str:
         variant = [self.exchange] * (self.exchange not in (self.strategy, NONE.id))
         traits = ", ".join([*variant, _exchanges.by_id(self.exchange).bits])
@@ -170,12 +175,8 @@ def _by_name(request: Request, place: Place, reason: str) -> Choice:
     """The arithmetic of the named strategy, where no kernel of ours does the exchange."""
     if (request.world or 1) == 1:
         return Choice(NONE, reason)
-    if request.named == PSUM.strategy:
+    if request.named == PSUM.strategy or (request.named == "auto" and not request.vmap):
         return Choice(PSUM, reason)
-    if request.must_gain and request.named == "auto":
-        # As on GPUs, so that a laptop shows what a node would do.
-        assumed = choose(place.topology or Topology(request.world or 1, "nvswitch"), request)
-        return Choice(ALL_GATHER, reason) if assumed.exchange.ours else assumed
     lossy = [e for e in _exchanges.variants(request.strategy) if e.bits == "lossy"]
     if not lossy:
         return Choice(ALL_GATHER, reason)

@@ -13,6 +13,8 @@ MAX_WORLD = 16
 # Exact bits are given up only for a gain that is larger than the estimate's own error.
 _MODEL_MARGIN = 1.2
 _MEASURED_MARGIN = 1.03
+# The longest message that our kernels have been measured to move as fast as XLA's collectives.
+_LONGEST_BYTES = 2 << 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +30,6 @@ class Request(Message):
       keeps_rows: False for a plain sum, which is cut into rows wherever suits the kernel.
       disabled: whether JAX_CUSTOM_AR_DISABLE was set.
       symbolic: whether the shape is unknown, so that `rows` and `columns` mean nothing.
-      must_gain: whether `auto` keeps `psum` unless a kernel is faster, however exact that is.
     """
 
     strategy: str = "auto"
@@ -39,7 +40,6 @@ class Request(Message):
     keeps_rows: bool = True
     disabled: bool = False
     symbolic: bool = False
-    must_gain: bool = False
 
     @property
     def named(self) -> str:
@@ -50,6 +50,16 @@ class Choice(NamedTuple):
     exchange: Exchange
     reason: str
     fallback: bool = False
+
+
+def why_too_long(nbytes: int) -> str:
+    """Why `auto` leaves a message of this length to XLA, or nothing."""
+    if nbytes <= _LONGEST_BYTES:
+        return ""
+    return (
+        f"the message has {-(-nbytes // 1024):,} KiB, and our kernels are known to be as fast as "
+        f"XLA only up to {_LONGEST_BYTES >> 10:,} KiB"
+    )
 
 
 def choose(topology: Topology, request: Request) -> Choice:
@@ -144,16 +154,32 @@ def _auto(topology: Topology, request: Request) -> Choice:
         return Choice(PSUM, obstacle)
     lossless = _usable((e for e in EXCHANGES.values() if e.bits != "lossy"), topology, request)
     lossless.sort(key=lambda exchange: not exchange.exact)
-    tuned = _tuned(lossless, topology)
-    if any(exchange.ours for exchange in tuned):
-        return _fastest(tuned, topology, request)
+    tuned, too_long = _tuned(lossless, topology), why_too_long(request.nbytes)
+    # A table times all-reduces. It shows a long one to gain only if it has XLA's time too.
+    proves = PSUM in tuned and not request.shard_residual
+    if any(exchange.ours for exchange in tuned) and (proves or not too_long):
+        return _unless_xla_is_faster(tuned, topology, request)
+    if too_long:
+        return Choice(PSUM, too_long)
     if topology.over_pcie:
         return Choice(
             PSUM,
             "over PCIe, auto uses the kernels only once `python -m jax_custom_ar tune` has "
             f"measured them ({topology.reason})",
         )
-    return _fastest([exchange for exchange in lossless if exchange.untuned], topology, request)
+    return _unless_xla_is_faster([e for e in lossless if e.untuned], topology, request)
+
+
+def _unless_xla_is_faster(
+    exchanges: list[Exchange], topology: Topology, request: Request
+) -> Choice:
+    """As `_fastest`, but exact bits are no reason to be slower than `psum`."""
+    choice = _fastest(exchanges, topology, request)
+    times, _, source = _estimate(exchanges, topology, request)
+    if PSUM not in times or times[choice.exchange] <= times[PSUM]:
+        return choice
+    best = min(times, key=times.__getitem__)
+    return Choice(best, f"{best.id} is fastest ({source}: {_listed(times)})")
 
 
 def _if_it_gains(lossy: Exchange, asked: str, topology: Topology, request: Request) -> Choice:
@@ -172,7 +198,6 @@ def _fastest(exchanges: list[Exchange], topology: Topology, request: Request) ->
     if len(exchanges) == 1:
         return Choice(exchanges[0], f"{exchanges[0].id} is the only candidate for this call")
     times, margin, source = _estimate(exchanges, topology, request)
-    margin = 1 if request.must_gain else margin
     best = min(times, key=lambda exchange: times[exchange] * (1 if exchange.exact else margin))
     verdict = "is fastest" if times[best] == min(times.values()) else "is exact and nearly as fast"
     return Choice(best, f"{best.id} {verdict} ({source}: {_listed(times)})")

@@ -45,9 +45,7 @@ def _batch(
     }
     out_dim: int | None = 0
     if axis.name in call.axes:
-        results = bind(
-            call.across(axes=(), stacked=tuple(batched), stands_in=False), operands | batched
-        )
+        results = bind(call.across(axes=(), stacked=tuple(batched)), operands | batched)
         if call.ranks.stands_in and batched.keys() <= {"x"}:
             results, out_dim = {name: copies[0] for name, copies in results.items()}, None
     elif not batched:

@@ -14,6 +14,7 @@ from jax_custom_ar._call._epilogue import Epilogue
 from jax_custom_ar._call._norm import add
 from jax_custom_ar._rules import _backward, _composite, _notes
 from jax_custom_ar._rules._norm_tangent import norm_tangent
+from jax_custom_ar._rules._sharding import typed_layout
 from jax_custom_ar._rules._transposes import varying
 
 _TOTALS = {"weight": "weight_total", "bias": "bias_total"}
@@ -26,7 +27,7 @@ def serves(call: Call, x: jax.Array, z: jax.Array, moved: Arrays) -> bool:
         return False
     if call.epilogue.subtract_mean or "norm_bias" in moved:
         return False
-    if (call.epilogue.wide_norm and x.dtype != jnp.float32) or any(jax.typeof(z).sharding.spec):
+    if (call.epilogue.wide_norm and x.dtype != jnp.float32) or any(typed_layout(z)):
         return False
     norm = jax.ShapeDtypeStruct(z.shape, x.dtype)
     return _backward.takes_rows(norm, len(_TOTALS.keys() & moved.keys()))

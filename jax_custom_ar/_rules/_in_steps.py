@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,7 +14,14 @@ from jax_custom_ar._call._arguments import Arrays, pick
 from jax_custom_ar._call._call import Call
 from jax_custom_ar._call._quantize import through_fp8_wire
 from jax_custom_ar._call._rounding import ordered_sum, rounded
-from jax_custom_ar._call._rows import all_shares, as_varying, gather_ranks, own_share, split_rows
+from jax_custom_ar._call._rows import (
+    all_shares,
+    as_varying,
+    gather_ranks,
+    own_share,
+    padded_rows,
+    split_rows,
+)
 from jax_custom_ar._call._scale_layouts import laid_out
 from jax_custom_ar._planner import _exchanges
 from jax_custom_ar._planner._route import Plan
@@ -31,18 +39,26 @@ def _fp8_wire_sum(call: Call, plan: Plan, x: jax.Array) -> jax.Array:
     return rounded(total.reshape(x.shape), x.dtype)
 
 
+def _by_xla(plan: Plan, add: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    """Among its own operations XLA may skip the rounding of the parts and of their sum."""
+    if plan.route != "plain_jax":
+        return add(x)
+    return rounded(add(rounded(x.astype(jnp.float32), x.dtype)).astype(jnp.float32), x.dtype)
+
+
 def _sum(call: Call, plan: Plan, x: jax.Array) -> jax.Array:
     exchange = _exchanges.by_id(plan.exchange)
     if call.ranks.halves == "scatter":
         dimension, manual = call.ranks.dimension, jax.sharding.get_abstract_mesh().manual_axes
         if exchange is _exchanges.PSUM and set(call.axes).issubset(manual):
-            return lax.psum_scatter(x, call.axes, scatter_dimension=dimension, tiled=True)
+            scatter = partial(lax.psum_scatter, scatter_dimension=dimension, tiled=True)
+            return _by_xla(plan, lambda part: scatter(part, call.axes), as_varying(x, call.axes))
         total = _sum(call.across(halves="both", dimension=0), plan, x)
         return own_share(total, call.axes, dimension)
     if plan.route == "flat_kernel":
         return bind(call.sum_alone(), {"x": x})["sum"]
     if exchange is _exchanges.PSUM:
-        return lax.psum(x, call.axes)
+        return _by_xla(plan, lambda part: lax.psum(part, call.axes), x)
     if exchange.bits == "lossy":
         return _fp8_wire_sum(call, plan, x)
     return rounded(ordered_sum(gather_ranks(x, call.axes)), x.dtype)
@@ -80,15 +96,18 @@ def run(call: Call, plan: Plan, operands: Arrays) -> Arrays:
     x = operands["x"]
     if call.source != _source.PLAIN:
         x = locally(local.replace(epilogue=None), pick(operands, *_source.OPERANDS))["sum"]
-    total = _sum(call, plan, x)
     if not call.epilogue:
-        return {"sum": total}
+        return {"sum": _sum(call, plan, x)}
 
     local, rest = local.replace(source=_source.PLAIN), pick(operands, *_epilogue.OPERANDS)
     if not call.ranks.shard_residual:
+        total = _sum(call, plan, x)
         return {"residual": total} | locally(local, rest | {"x": total})
 
-    own = split_rows(total, call.axes)
+    if plan.exchange == _exchanges.PSUM.id:  # Each rank needs the sum of its own rows alone.
+        own = _sum(call.across(halves="scatter"), plan, padded_rows(x, call.ranks.world))
+    else:
+        own = split_rows(_sum(call, plan, x), call.axes)
     results = {"residual": own} | _on_own_rows(call, locally, rest | {"x": own})
     rows = math.prod(x.shape[:-1])
     real = split_rows(jnp.ones((rows, 1), bool), call.axes)

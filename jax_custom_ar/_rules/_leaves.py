@@ -75,7 +75,7 @@ def _types(*avals: Any, call: Leaves) -> tuple[list[Any], set[Any]]:
         x, reads = operands[name], operands.values() if call.epilogue else ()
         axes = (varying(x) - {*call.axes}).union(*map(varying, reads))
         kind = x.manual_axis_type.update(varying=axes)
-        results.append(x.update(weak_type=False, manual_axis_type=kind))
+        results.append(x.update(weak_type=x.weak_type and not call.epilogue, manual_axis_type=kind))
     return results, {_compat.NamedAxisEffect(axis) for axis in call.axes}
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, Mesh
@@ -23,6 +24,9 @@ from jax_custom_ar._rules import _automatic, _custom_call, _in_steps
 from jax_custom_ar._rules._primitives import PRIMITIVES
 
 logger = logging.getLogger("jax_custom_ar")
+
+# Marks XLA's collectives where, off GPUs, they take the place of a kernel of ours.
+IN_OUR_PLACE = "ours_on_gpus"
 
 _rules: dict[Primitive, Callable[..., Any]] = {}
 _warned: set[str] = set()
@@ -59,6 +63,12 @@ def launch(
     return _custom_call.emit(ctx, args, call, plan, group_of(call, target), target)
 
 
+def warn(plan: Plan) -> None:
+    if plan.warning and plan.warning not in _warned:
+        _warned.add(plan.warning)
+        warnings.warn(plan.warning, FallbackWarning, stacklevel=2)
+
+
 def _lower(gpu: bool, ctx: mlir.LoweringRuleContext, *args: Any, call: Call) -> Any:
     target = target_of(ctx, gpu)
     operands = call.one_rank(dict(zip(call.operands, ctx.avals_in, strict=True)))
@@ -73,9 +83,7 @@ def _lower(gpu: bool, ctx: mlir.LoweringRuleContext, *args: Any, call: Call) -> 
     plan = route(call.request(operands), place)
     if gpu and call.collective:
         logger.debug("%s of %s: %s", call.name, operands["x"], plan)
-    if plan.warning and plan.warning not in _warned:
-        _warned.add(plan.warning)
-        warnings.warn(plan.warning, FallbackWarning, stacklevel=2)
+    warn(plan)
     if plan.route == "kernel" and target.awaits_partitioner(call):
         return _automatic.lower(ctx, args, call, target, place)
     if plan.route == "kernel":
@@ -84,7 +92,9 @@ def _lower(gpu: bool, ctx: mlir.LoweringRuleContext, *args: Any, call: Call) -> 
     def in_steps(*arrays: jax.Array) -> list[jax.Array]:
         if plan.route == "empty":
             return [jnp.zeros(result.shape, result.dtype) for result in ctx.avals_out]
-        results = _in_steps.run(call, plan, dict(zip(call.operands, arrays, strict=True)))
+        ours = not gpu and call.ranks.world > 1 and target.on_gpus(call, operands).ours
+        with set_xla_metadata(**{IN_OUR_PLACE: True} if ours else {}):
+            results = _in_steps.run(call, plan, dict(zip(call.operands, arrays, strict=True)))
         return [results[name] for name in call.results]
 
     return mlir.lower_fun(in_steps, multiple_results=True)(ctx, *args)

@@ -64,13 +64,15 @@ def _abstract_eval(*avals: Any, call: Call) -> tuple[list[Any], set[Any]]:
         if len(shape) == x.ndim and call.source == PLAIN and not tiled:
             layout = [
                 axis if size == x.shape[dim] else None
-                for dim, (size, axis) in enumerate(zip(shape, x.sharding.spec, strict=True))
+                for dim, (size, axis) in enumerate(
+                    zip(shape, x.sharding.spec.partitions, strict=True)
+                )
             ]
         results.append(
             x.update(
                 shape=shape,
                 dtype=result.dtype,
-                weak_type=False,
+                weak_type=x.weak_type and name == "sum" and call.source == PLAIN,
                 sharding=x.sharding.update(spec=PartitionSpec(*layout)),
                 manual_axis_type=x.manual_axis_type.update(varying=_varying(call, operands, name)),
             )
@@ -82,3 +84,4 @@ for _primitive in PRIMITIVES.values():
     _primitive.multiple_results = True
     _primitive.def_effectful_abstract_eval(_abstract_eval)
     _compat.compile_when_eager(_primitive)
+    _compat.can_make_nan(_primitive)

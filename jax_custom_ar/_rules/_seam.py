@@ -58,7 +58,7 @@ def _batch(axis: Any, args: Sequence[jax.Array], dims: Sequence[int | None], *, 
     operands = dict(zip(call.operands, args, strict=True))
     pairs = zip(call.operands, dims, strict=True)
     batched = {n: jnp.moveaxis(operands[n], dim, 0) for n, dim in pairs if dim is not None}
-    call = call.across(axes=(), stacked=tuple(batched), stands_in=False)
+    call = call.across(axes=(), stacked=tuple(batched))
     results = bind(call, operands | batched)
     return [*results.values()], [None if name in call.single() else 0 for name in results]
 

@@ -17,7 +17,7 @@ Layouts = dict[str, PartitionSpec]
 
 def typed_layout(x: jax.Array) -> Layout:
     """The explicit axes that split each dimension of `x`."""
-    return tuple(map(entry_axes, jax.typeof(x).sharding.spec))
+    return tuple(map(entry_axes, jax.typeof(x).sharding.spec.partitions))
 
 
 def partition(dimensions: Sequence[tuple[Hashable, ...]]) -> PartitionSpec:
@@ -38,12 +38,18 @@ def mesh_of(arrays: Arrays) -> Mesh | AbstractMesh:
 
 def reshard(x: jax.Array, mesh: Mesh | AbstractMesh, layout: PartitionSpec) -> jax.Array:
     """`shard_map` moves data over automatic axes by itself, but over explicit ones only if told."""
-    wanted = [tuple(a for a in entry_axes(entry) if a in mesh.explicit_axes) for entry in layout]
+    wanted = [
+        tuple(a for a in entry_axes(entry) if a in mesh.explicit_axes)
+        for entry in layout.partitions
+    ]
     wanted += [()] * (x.ndim - len(wanted))
-    own = jax.typeof(x).sharding.mesh
-    if typed_layout(x) == tuple(wanted) and (own.empty or own.axis_types == mesh.axis_types):
+    spec = partition(wanted).update(reduced=layout.reduced, unreduced=layout.unreduced)
+    own = jax.typeof(x).sharding
+    marks = (own.spec.reduced, own.spec.unreduced) == (spec.reduced, spec.unreduced)
+    same_mesh = own.mesh.empty or own.mesh.axis_types == mesh.axis_types
+    if typed_layout(x) == tuple(wanted) and marks and same_mesh:
         return x
-    return jax.reshard(x, NamedSharding(mesh, partition(wanted)))
+    return jax.reshard(x, NamedSharding(mesh, spec))
 
 
 def map_rows(

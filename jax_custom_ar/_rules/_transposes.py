@@ -118,8 +118,14 @@ def _nans(tangent: jax.Array, *, name: str) -> jax.Array:
     return jnp.full_like(tangent, jnp.nan, jnp.float32).astype(tangent.dtype)
 
 
+def _nans_on_purpose(tangent: jax.Array, *, name: str) -> jax.Array:
+    """`jax_debug_nans` has cause to stop only at an operation that reads them."""
+    with jax.debug_nans(False):
+        return _nans(tangent, name=name)
+
+
 _undefined_p = Primitive("undefined_derivative")
-_undefined_p.def_impl(_nans)
+_undefined_p.def_impl(_nans_on_purpose)
 _undefined_p.def_abstract_eval(lambda tangent, *, name: tangent)
 mlir.register_lowering(_undefined_p, mlir.lower_fun(_nans, multiple_results=False))
 ad.deflinear2(_undefined_p, _refuse)

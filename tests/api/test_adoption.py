@@ -74,7 +74,8 @@ def unfused_results():
 
 @pytest.mark.needs(ranks=("devices", "vmap"))
 def test_a_flax_model_is_fused_trained_exported_and_served(ranks):
-    group, fused = ranks(W), car.fuse(predict)
+    group = ranks(W)
+    fused = car.fuse(predict, strategy="auto" if group.mesh else "deterministic")
     training = functools.partial(descend, fused, on_vmap=group.mesh is None)
     # Under a checkpoint a layer's sum is a plain call both ways, and under vmap no exchange.
     with group.kernels_ran(at_least=STEPS * 2 * LAYERS * (group.mesh is not None)):

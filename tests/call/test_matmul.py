@@ -219,6 +219,18 @@ def test_an_exported_program_has_only_whole_calls(ranks, world):
     assert INSIDE not in text
 
 
+@pytest.mark.needs(kernels=("emulated", "cuda"), ranks="vmap")
+@pytest.mark.parametrize("link", ["shared_gpu", "nvswitch"])
+def test_by_default_the_matmuls_are_xlas_where_ranks_share_a_gpu(monkeypatch, link):
+    monkeypatch.delenv("JAX_CUSTOM_AR_MATMULS")
+    shapes = (4, 512), (512, 4096), (4096, 1024)
+    arguments = [jax.ShapeDtypeStruct((2, *shape), BF16) for shape in shapes]
+    call = lambda a, w, then: car.matmul_all_reduce_rms_norm(a, w, AXIS, then=then)  # noqa: E731
+    with car.declare_topology(car.Topology(2, link)):
+        text = jax.jit(jax.vmap(call, axis_name=AXIS)).lower(*arguments).as_text()
+    assert (INSIDE in text) == (link == "nvswitch")
+
+
 @pytest.mark.parametrize(
     ("setting", "rows", "columns", "reason"),
     [

@@ -63,7 +63,7 @@ def test_on_a_mesh_psum_is_not_charged_for_its_input(monkeypatch):
 
     monkeypatch.setattr(timing._Stopwatch, "timing", timed)
     work = Workload("sum", 2, 2, 32)
-    steps = {"ours": fused(work), "psum": unfused(work), "xla": fused(work, "xla")}
+    steps = {"ours": fused(work, "one_shot"), "psum": unfused(work), "xla": fused(work, "xla")}
     race = timing.Race(Ranks.on_devices(2), {k: Contender(work, s, 1) for k, s in steps.items()})
     (outcome,) = timing.measure([race], rounds=1)
     assert {k: t.us for k, t in outcome.timings.items()} == {"ours": 2, "psum": 5, "xla": 5}
@@ -118,7 +118,7 @@ def test_the_decode_step_compares_three_forms(tmp_path):
     forms = json.loads(path.read_text())["forms"]
     assert list(forms) == list(decode_step.FORMS)
     assert forms["psum, XLA's norm"]["launches"]["all-reduce"] == 2
-    assert "all-reduce" not in forms["fused"]["launches"]
+    assert forms["fused"]["launches"]["all-reduce"] == 2  # which is what `auto` is off GPUs
 
 
 @pytest.mark.parametrize(

@@ -137,7 +137,7 @@ def test_a_large_reduce_scatter_stays_unless_a_strategy_is_named(axes, rows, str
     ]
     report = car.fuse(attention(mesh), strategy=strategy).report(*args)
     assert (len(report.fused), len(report.missed)) == (fused, 3 - fused)
-    assert all("twice the bytes" in site.reason for site in report.missed)
+    assert all("as fast as XLA only up to" in site.reason for site in report.missed)
 
 
 @on_both

@@ -1,6 +1,6 @@
 """Which chains `fuse` recognises, and which it must leave."""
 
-import re
+import warnings
 
 import flax.linen as linen
 import jax
@@ -168,8 +168,8 @@ CHAINS = {
     "shared_sum": (shared_sum, CHAIN, "the sum has another user"),
     "eps_array": (lambda x, r, w: rms_norm(r + psum(x), w, w[0] ** 2), CHAIN, ""),
     "mean": (lambda x, r, w: rms_norm(r + lax.pmean(x, AXIS), w), SCALED, ""),
-    "column_scale": (lambda x, r, w: rms_norm(r + psum(x) * w, w), SCALED, ""),
-    "row_and_column_scales": (lambda x, r, w: rms_norm(r + r[:, :1] * psum(x) / w), SCALED, ""),
+    "column_scale": (lambda x, r, w: rms_norm(r + psum(x @ r) * w, w), SCALED, ""),
+    "row_and_column_scales": (lambda x, r, w: rms_norm(r + r[:, :1] * psum(x @ r) / w), SCALED, ""),
     "scalar_on_residual": (lambda x, r, w: rms_norm(0.3 * r + psum(x), w), CHAIN, ""),
     "bias_after_norm": (lambda x, r, w: rms_norm(r + psum(x), w) + w, CHAIN, ""),
     "whole_slice": (lambda x, r, w: rms_norm(r + lax.slice(psum(x), (0, 0), (H, H))), CHAIN, ""),
@@ -263,7 +263,7 @@ def test_a_norm_of_the_unrounded_sum_beside_a_narrow_residual():
 
 def test_a_scale_that_may_differ_between_ranks_stays_after_the_sum():
     def fn(x, r, w):
-        return lax.pmax(rms_norm(r + psum(x) * x[0], w), AXIS)
+        return lax.pmax(rms_norm(r + psum(x @ r) * x[0], w), AXIS)
 
     check(on_mesh(fn, check_vma=False), arguments(), (), "goes into mul")
     check(on_mesh(CHAINS["column_scale"][0], check_vma=False), arguments(), SCALED)
@@ -280,7 +280,8 @@ BY_TOKEN = {
     "where": (lambda y: by_token(y, lambda s: jnp.where(s == 0, 1.0, s)), True),
     "tiny_floor": (lambda y: by_token(y, floor=lambda m: jnp.maximum(m, 1e-12)), True),
     "gain": (lambda y: to_fp8(y * (448 / jnp.abs(y).max(-1)[:, None])).astype(F32), True),
-    "real_floor": (lambda y: by_token(y, floor=lambda m: jnp.maximum(m, 4.0)), False),
+    "real_floor": (lambda y: by_token(y, floor=lambda m: jnp.maximum(m, 4.0)), True),
+    "floor_and_none": (lambda y: by_token(y, floor=lambda m: jnp.maximum(m, 4.0) + 0 * m), False),
     "other_range": (lambda y: by_token(y, top=240), False),
     "by_column": (lambda y: to_fp8(y / (jnp.abs(y).max(0) / 448)).astype(F32), False),
     "crossed": (lambda y: to_fp8(y / (jnp.abs(y).max(-1) / 448)).astype(F32), False),
@@ -379,7 +380,7 @@ def test_a_near_miss_is_left_as_it_is_and_explained(name):
     report = fused.report(*args)
     assert not report.fused and reason in report.missed[0].reason, report
     assert "test_fuse.py" in report.missed[0].source
-    with pytest.warns(car.NothingFusedWarning, match=re.escape(reason)):
+    with warnings.catch_warnings(action="error"):  # Its sum is ours, so the program has changed.
         calls = cuda_calls(fused, *args)
     assert calls == ["all_reduce", *cuda_calls(on_mesh(fn), *args)[1:]]
     assert_close(run(fused, *args), run(on_mesh(fn), *args))
@@ -396,7 +397,7 @@ def test_parallel_branches_share_one_exchange():
     def fn(x, r, w):
         return rms_norm(r + psum(x) + psum(x * x), w)
 
-    fused = car.fuse(on_vmap(fn))
+    fused = car.fuse(on_vmap(fn), strategy="deterministic")
     report = fused.report(*arguments())
     assert [site.steps for site in report.fused] == [CHAIN] * 2 and not report.missed
     assert cuda_calls(fused, *arguments()) == ["all_reduce_rms_norm"]

@@ -95,7 +95,7 @@ PROGRAMS = {
 def test_every_sum_is_fused_and_values_and_gradients_stay(name, way):
     program, sites = PROGRAMS[name]
     fn = way(program)
-    fused = car.fuse(fn)
+    fused = car.fuse(fn, strategy="auto" if way is on_mesh else "deterministic")
     report = fused.report(*ARGS)
     assert len(report.fused) == sites and not report.missed, report
     assert cuda_calls(fused, *ARGS) == [FUSED] * sites
@@ -104,7 +104,7 @@ def test_every_sum_is_fused_and_values_and_gradients_stay(name, way):
 
 @pytest.mark.parametrize("way", [on_vmap, functools.partial(on_mesh, check_vma=False)])
 def test_fuse_may_be_inside_the_ranks(way):
-    fused = way(car.fuse(scanned))
+    fused = way(car.fuse(scanned, strategy="deterministic"))
     assert cuda_calls(fused, *ARGS) == [FUSED]
     assert_close(with_gradients(fused)(*ARGS), with_gradients(way(scanned))(*ARGS), 1e-4)
 
@@ -148,7 +148,7 @@ def test_a_while_loop_and_its_side_effects_keep_their_order():
 
         return lax.while_loop(lambda carry: carry[0] < 3, body, (0, h))[1]
 
-    fused = car.fuse(on_vmap(fn))
+    fused = car.fuse(on_vmap(fn), strategy="deterministic")
     assert len(fused.report(*ARGS).fused) == 1
     assert_close(jax.jit(fused)(*ARGS), jax.jit(on_vmap(fn))(*ARGS))
     jax.effects_barrier()
@@ -213,7 +213,8 @@ def test_fused_layers_run_the_kernels(ranks):
     group = ranks(W)
     own, h, weights = ARGS
     with group.kernels_ran(at_least=LAYERS):
-        got = group.run(car.fuse(scanned), (own,), (h, weights))
+        fused = car.fuse(scanned, strategy="auto" if group.mesh else "deterministic")
+        got = group.run(fused, (own,), (h, weights))
     assert_close(group.agreed(got), on_vmap(scanned)(*ARGS), 1e-4)
 
 
@@ -225,7 +226,8 @@ def test_every_reduction_of_the_example_model_is_found(make_ranks):
     seeds = itertools.count()
     params = jax.tree.map(lambda a: (normal(next(seeds), *a.shape) / 4).astype(a.dtype), shapes)
     args = params, np.array([[1, 2, 3]]), llama.empty_cache(config, group, 1, 4, jnp.bfloat16), 0
-    fused = car.fuse(llama.parallel_forward(config, llama.Unfused(), group))
+    strategy = "auto" if group.mesh else "deterministic"
+    fused = car.fuse(llama.parallel_forward(config, llama.Unfused(), group), strategy=strategy)
     report = fused.report(*args)
     assert [site.steps for site in report.fused] == [("psum", "residual", "norm")] * 4
     assert not report.missed and cuda_calls(fused, *args) == [FUSED] * 4

@@ -94,6 +94,9 @@ class Generated:
         # What follows each of the products whose results are split by head.
         self.heads = [pick(HEADS) for _ in range(pick([0, 2, 3]) * bool(self.columns))]
 
+    def fuse(self, fn):
+        return car.fuse(fn, strategy="deterministic" if self.ranks == "vmap" else "auto")
+
     def _typed(self, *spec):
         return NamedSharding(self.mesh, P(*spec)) if self.ranks == "explicit" else None
 
@@ -205,7 +208,8 @@ def test_a_generated_program_gives_what_it_gave(seed):
     with jax.set_mesh(None if generated.ranks == "vmap" else generated.mesh):
         args = generated.arguments()
         before, after = (
-            compiled(generated.program(f), *args, merged=False) for f in (lambda f: f, car.fuse)
+            compiled(generated.program(f), *args, merged=False)
+            for f in (lambda f: f, generated.fuse)
         )
         want = before(*args)
         assert all(np.isfinite(array).all() for array in jax.tree.leaves(want))
@@ -219,7 +223,7 @@ def test_the_draws_do_fuse():
     def fuses(seed):
         generated = Generated(seed)
         with jax.set_mesh(None if generated.ranks == "vmap" else generated.mesh):
-            traced = jax.make_jaxpr(car.fuse(generated.forward))(*generated.arguments())
+            traced = jax.make_jaxpr(generated.fuse(generated.forward))(*generated.arguments())
         return "all_reduce_rms_norm" in str(traced) or "'weight'" in str(traced)
 
     assert 8 <= sum(map(fuses, range(24))) < 24

@@ -44,7 +44,7 @@ def test_a_jitted_function_keeps_its_options_and_its_methods():
     )
     def step(a, w, r, times):
         traces.append(times)
-        return [y * times for y in block(a, w, r)]
+        return [lax.with_sharding_constraint(y, SHARDINGS[2]) * times for y in block(a, w, r)]
 
     fused = car.fuse(step)
     assert exchanges(fused.lower(*ARRAYS, 2).compile()) == {"ours": 1}
@@ -75,7 +75,8 @@ def test_under_vmap_a_norm_is_still_one_value_for_all_ranks():
         return rms_norm(lax.psum(x, AXIS))
 
     x = normal(0, 4, 2, H)
-    got, want = (jax.vmap(f, out_axes=None, axis_name=AXIS)(x) for f in (car.fuse(layer), layer))
+    fused = car.fuse(layer, strategy="deterministic")
+    got, want = (jax.vmap(f, out_axes=None, axis_name=AXIS)(x) for f in (fused, layer))
     assert_close(got, want)
 
 
@@ -145,12 +146,44 @@ def test_an_nnx_model_updates_its_cache(make):
     assert len(car.fuse(call).report(model).fused) == 1 and model.calls[...] == 2
 
 
-def test_a_new_nnx_variable_is_refused_by_name():
-    def grow(model):
-        model.extra = nnx.Cache(model())
+class Switched(Cached):
+    def __init__(self):
+        super().__init__()
+        zero = jax.device_put(np.float32(0), SHARDINGS[2])
+        self.training, self.total = True, nnx.Variable(zero, ref=True)
 
-    with pytest.raises(ValueError, match=r"adds or removes extra .* beforehand"):
-        car.fuse(grow)(Cached())
+
+def change_everything(model):
+    model.training, model.extra = False, nnx.Cache(model())
+    model.total[...] += 2
+    model.cache.set_metadata("role", "keys")
+    del model.calls
+    return model
+
+
+@pytest.mark.parametrize("outside", [nnx.jit, lambda fn: fn], ids=["jit", "eager"])
+def test_whatever_a_function_does_to_an_nnx_object_stays_done(outside):
+    model, plain = Switched(), change_everything(Switched())
+    assert outside(car.fuse(change_everything))(model) is model
+    assert not model.training and not hasattr(model, "calls") and model.cache.role == "keys"
+    assert model.total[...] == 2
+    assert_close([model.extra[...], model.cache[...]], [plain.extra[...], plain.cache[...]])
+
+
+def test_variables_that_are_references_are_read_and_written_in_place():
+    def step(model):
+        model.total[...] += model().sum()
+
+    model, plain = Switched(), Switched()
+    jax.jit(car.fuse(step))(model)
+    step(plain)
+    assert_close(model.total[...], plain.total[...])
+
+
+def test_an_nnx_object_of_an_outer_trace_may_be_read():
+    model = Cached()
+    read = car.fuse(lambda model, r: block(model.a[...], model.w[...], r))
+    assert_close(jax.jit(lambda r: read(model, r))(arguments()[2]), block(*ARRAYS))
 
 
 def exported(fn):

@@ -161,7 +161,7 @@ def test_the_example_model_gives_its_logits_with_every_product_inside(explicit):
     )
     mesh = Ranks.on_mesh(2, explicit=explicit).mesh
     params, cache = inputs.params(config, mesh), inputs.cache(config, mesh, 3, 8)
-    args = params, inputs.tokens(config, mesh, 3, 1)[0], cache, 5
+    args = params, inputs.tokens(config, mesh, (3, 1)), cache, 5
     step = jax.jit(functools.partial(plain_model.forward, config))
     with car.connect(mesh, mesh.axis_names[0]):
         got, want = (np.asarray(fn(*args)[0]) for fn in (car.fuse(step), step))

@@ -83,7 +83,9 @@ def test_gradients_stay_and_nothing_more_is_recomputed(style):
         assert_close(after(*args), before(*args), 1e-4)
     assert products(after) == products(before)
     assert exchanges(after).total() <= exchanges(before).total()
-    assert bool(exchanges(after)["ours"]) == (style.policy != "dots")
+    # No product reads a sandwich's first norm, so its split columns need not be gathered.
+    stays = style.policy == "dots" or (style.sandwich and style.hidden)
+    assert bool(exchanges(after)["ours"]) != stays
 
 
 @each(on_both(Style(), Style(scan=True, policy="nothing")))
@@ -188,12 +190,13 @@ def test_the_report_says_whether_a_norm_follows_a_missed_sum(fn, reason, before_
 def test_sums_on_one_line_each_have_their_own_reason():
     def fn(a, w, r):
         rows, columns = (NamedSharding(jax.typeof(a).sharding.mesh, P(*s)) for s in specs)
-        sums = [lax.with_sharding_constraint(x @ w, to) for x, to in ((a, rows), (-a, columns))]
-        return rms_norm(r + sums[0]), sums[1]
+        summed = lambda x, to: lax.with_sharding_constraint(x @ w, to)  # noqa: E731
+        y = rms_norm(r + summed(a, rows))
+        return y, summed(a * y.max(), columns)
 
     specs = ("tp",), (None, "tp")
     report = car.fuse(fn).report(*placed(P(None, "tp"), P("tp"), P("tp")))
-    reasons = {site.before_norm: site.reason for site in report.missed}
+    reasons = {site.before_norm: site.reason for site in report.missed if "[]" not in site.operand}
     assert "rows" in reasons[True] and "columns" not in reasons[True]
     assert "columns" in reasons[False] and "rows" not in reasons[False]
 
@@ -204,8 +207,8 @@ def test_a_sum_with_no_norm_is_ours_only_where_the_plan_says_that_it_wins(rows, 
     mesh = Style(shape=(1, 8)).mesh()
     a = jax.ShapeDtypeStruct((rows, 8), np.float32, sharding=NamedSharding(mesh, P(None, "tp")))
     w = jax.ShapeDtypeStruct((8, H), np.float32, sharding=NamedSharding(mesh, P("tp")))
-    (site,) = car.fuse(jnp.matmul).report(a, w).missed
-    assert site.exchanged_by == by and ("the plan gives" in site.reason) == (by == "xla")
+    (site,) = car.fuse(lambda a, w: a @ w).report(a, w).missed
+    assert site.exchanged_by == by and ("only up to" in site.reason) == (by == "xla")
 
 
 @pytest.mark.parametrize("mode", ["fill", "clip"])
@@ -370,7 +373,7 @@ def test_a_weight_that_comes_from_a_later_chain():
         return rms_norm(z, later[0]), rms_norm(later)
 
     args = placed(P(None, "tp"), P("tp"), P())
-    assert_close(*(compiled(f, *args)(*args) for f in (car.fuse(fn), fn)))
+    assert_close(*(compiled(f, *args)(*args) for f in (car.fuse(fn, strategy="one_shot"), fn)))
 
 
 def test_a_weight_that_the_jitted_function_closes_over():

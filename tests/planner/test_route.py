@@ -101,7 +101,9 @@ def test_explain_gives_the_plan_that_is_lowered(seed, monkeypatch, caplog):
         "collective": epilogue,
     }.get(plan.route, []), plan
     by_xla = plan.route in ("collective", "plain_jax")
-    assert ("stablehlo.all_reduce" in text) == (by_xla and plan.exchange == "psum"), plan
+    assert bool(re.search("stablehlo.(all_reduce|reduce_scatter)", text)) == (
+        by_xla and plan.exchange == "psum"
+    ), plan
     if not case.options.get("shard_residual"):
         assert bool(re.search("all_gather", text)) == (by_xla and plan.exchange != "psum"), plan
     assert {str(w.message) for w in seen if w.category is car.FallbackWarning} == (

@@ -27,13 +27,17 @@ def run(*options):
 @pytest.mark.parametrize("axes", ["automatic", "explicit"])
 def test_every_form_is_checked_and_timed(axes, tmp_path):
     path = tmp_path / "result.json"
-    done = run("--emulated", "--rows", "1", "3", f"--axes={axes}", f"--json={path}")
+    done = run("--emulated", "--rows=3", "--tokens=8", f"--axes={axes}", f"--json={path}")
     assert done.returncode == 0, done.stdout + done.stderr
     cases = json.loads(path.read_text())["cases"]
-    assert [(case["world"], case["rows"]) for case in cases] == [(2, 1), (2, 3)]
+    sizes = [(case["work"], case["world"], case["rows"]) for case in cases]
+    assert sizes == [("decode", 2, 3), ("prefill", 2, 8), ("gradient", 2, 8)]
     for case in cases:
-        ours = {"ours": 2}
-        assert case["collectives"] == {"xla": {"all-reduce": 2}, "fuse": ours, "by hand": ours}
+        found, ours = case["collectives"], {"ours": 2}
+        if case["work"] == "gradient":
+            assert found["fuse"]["ours"] == 2
+        else:
+            assert found == {"xla": {"all-reduce": 2}, "fuse": ours, "by hand": ours}
         assert [len(samples) for samples in case["samples"].values()] == [2, 2, 2]
     assert "fuse / xla: " in done.stdout and "fuse / by hand: " in done.stdout
 
@@ -47,7 +51,7 @@ def test_ranks_that_overrun_are_killed():
 @pytest.mark.parametrize("kinds", [{"all-reduce": 2}, {"ours": 1}, {"ours": 2, "all-reduce": 1}])
 def test_a_step_that_is_not_wholly_fused_is_a_problem(kinds):
     found = {"xla": {"all-reduce": 2}, "fuse": kinds, "by hand": {"ours": 2}}
-    (problem,) = rank.wrong_collectives(found, 2)
+    (problem,) = rank.wrong_collectives(found, 2, ours=True)
     assert problem.startswith("'fuse' has")
 
 

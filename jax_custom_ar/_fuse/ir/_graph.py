@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal, Var
@@ -36,7 +35,9 @@ def mesh(value: Value) -> Any:
 
 
 def with_whole_columns(aval: Any) -> Any:
-    return aval.update(sharding=aval.sharding.update(spec=jax.P(*aval.sharding.spec[:-1], None)))
+    spec = aval.sharding.spec
+    spec = spec.update(partitions=(*spec.partitions[:-1], None))
+    return aval.update(sharding=aval.sharding.update(spec=spec))
 
 
 def holds(wide: Any, narrow: Any) -> bool:

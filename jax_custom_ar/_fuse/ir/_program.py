@@ -12,9 +12,17 @@ from jax_custom_ar._base import _compat
 
 Value = Var | Literal
 PSUMS = ("psum", "psum_invariant")
+PRODUCTS = ("dot_general", "ragged_dot_general")
 SCATTER = "reduce_scatter"
 _CALLS = ("closed_call", "core_call", "eval_jaxpr")
-_CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
+PLACED = "the model says where it runs, and a call runs on the main stream"
+STAND_IN = "rewritten"
+_CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call", STAND_IN)
+
+
+def _is_placed(eqn: JaxprEqn) -> bool:
+    asks = not _compat.OTHER_STREAMS.isdisjoint(eqn.ctx.xla_metadata or ())
+    return asks or getattr(eqn.ctx, "compute_type", None) is not None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -56,6 +64,11 @@ class Step:
     @property
     def pure(self) -> bool:
         return all(isinstance(effect, _compat.NamedAxisEffect) for effect in self.eqn.effects)
+
+    @property
+    def placed(self) -> bool:
+        """Whether the model has told XLA where, or on which stream, it is to run."""
+        return _is_placed(self.eqn)
 
     def replace(self, **changes: Any) -> "Step":
         return dataclasses.replace(self, **changes)
@@ -161,6 +174,8 @@ def may_sum(eqn: JaxprEqn) -> bool:
 def _body(eqn: JaxprEqn, training: bool) -> Any:
     """The body of `eqn`, if nothing that still matters is lost when that is spliced in."""
     name, params = eqn.primitive.name, eqn.params
+    if _is_placed(eqn):
+        return None
     if name == "remat2":
         plain = not params["differentiated"] and isinstance(params["prevent_cse"], bool)
         return params["jaxpr"] if plain else None

@@ -20,15 +20,9 @@ _T = TypeVar("_T")
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Bundle:
-    """The chains of one call. If there are several, each is some of its rows.
-
-    Attributes:
-      chains: the first has a norm, if any has.
-      crowded: whether another product of the same input keeps a collective of its own.
-    """
+    """The chains of one call, each some of its rows. The first has a norm, if any has."""
 
     chains: tuple[Chain, ...]
-    crowded: bool = False
 
     @property
     def first(self) -> Chain:
@@ -114,7 +108,7 @@ def find_bundles(
 
     taken: set[Step] = set()
     for first in (chain for chain in chains if chain.sums[0] not in taken):
-        bundle, crowded, own = Bundle((first,)), False, first.terms[0]
+        bundle, own = Bundle((first,)), first.terms[0]
         is_product = own.step.name == "dot_general"
         for term in products[_input(graph, own)] if is_product else ():
             if term.step in bundle.sums:
@@ -123,14 +117,10 @@ def find_bundles(
                 other = owners.get(term.step) or alone(term)
                 joined = Bundle((*bundle.chains, other))
                 fits = check(other) == check(first) and _fits(graph, joined, given)
-            except _split.NoSum:
-                continue
             except Miss:
-                fits = False
+                continue
             if fits and term.step not in taken:
                 bundle = joined
-            else:
-                crowded = True
         taken.update(bundle.sums)
         given.update(bundle.results)
-        yield Bundle(bundle.chains, crowded)
+        yield bundle

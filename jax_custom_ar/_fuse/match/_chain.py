@@ -7,7 +7,7 @@ from jax.ad_checkpoint import Recompute
 from jax.extend.core import Var
 
 from jax_custom_ar._fuse.ir._graph import Graph, Miss
-from jax_custom_ar._fuse.ir._program import Program, Step, Value, free_axes
+from jax_custom_ar._fuse.ir._program import PLACED, Program, Step, Value, free_axes
 from jax_custom_ar._fuse.match._fp8 import Fp8
 from jax_custom_ar._fuse.match._sums import Term, is_sum
 
@@ -107,6 +107,20 @@ def enters_checkpoint(graph: Graph, chain: Chain) -> bool:
     return bool(entered) or (carried and any(step.checkpoints for step in graph.program.steps))
 
 
+def check_types(chain: Chain, training: bool) -> None:
+    """Raises if the chain has a placement, or a mark in a type, that a call would lose."""
+    if any(step.placed for step in chain.sums):
+        raise Miss(PLACED)
+    for value in (*chain.values, *chain.results):
+        aval: Any = value.aval
+        spec, manual = aval.sharding.spec, aval.manual_axis_type
+        if spec.unreduced or manual.unreduced:
+            raise Miss("one of its arrays is unreduced")
+        # The mark puts off the sum of that array's gradient.
+        if manual.reduced or (spec.reduced and (training or chain.undecided)):
+            raise Miss("one of its arrays is marked as reduced")
+
+
 def check_derivative(graph: Graph, chain: Chain) -> None:
     """Raises if the backward pass would then save, recompute or exchange more than it did."""
     steps = chain.original(graph).steps
@@ -127,5 +141,5 @@ def check_derivative(graph: Graph, chain: Chain) -> None:
                 if saved is not False and saved is not Recompute:
                     raise Miss("a checkpoint's policy saves the sum")
         scaled = term.factors or chain.pre_norm
-        if term.mix.weights or (chain.undecided and scaled):
+        if term.mix.weights or (scaled and not chain.written):
             raise Miss("its derivative needs the sum itself")

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax.extend.core import Var
@@ -13,8 +14,6 @@ from jax_custom_ar._fuse.match._statistics import keeps_rows
 
 LIMIT = 448.0
 ROWS_FILLED = "codes for each row"  # a made-up step, on the norm and its rows' largest magnitudes
-# A floor on a row's largest magnitude that is under this only keeps a row of zeros from NaN.
-_NEGLIGIBLE = 2.0**-24
 _NO_CLIP = "it does not follow a clip to -448..448, where the kernel saturates"
 _ON_THE_WAY = ("mul", "div", "max", "min", "clamp")
 # Other groups take the general kernel in some dtype, which is slower than a separate cast.
@@ -30,6 +29,7 @@ class Fp8:
     With `largest`, each row's largest magnitude, every row is instead scaled to fill the format.
     With `group` as well, that many columns take the place of a row. Both results have the norm's
     leading dimensions, and `codes` may have its columns cut into groups.
+    With `floor`, the model raises `largest` to that at once, and so the call may give it raised.
     """
 
     codes: Var
@@ -37,6 +37,7 @@ class Fp8:
     inverse: bool = False
     largest: Var | None = None
     group: int | None = None
+    floor: float = 0.0
 
     @property
     def results(self) -> tuple[Var, ...]:
@@ -98,10 +99,16 @@ def _unless_zero(graph: Graph, step: Step) -> Value | None:
     )
 
 
-def _row_scale(
-    graph: Graph, value: Value, is_norm: Callable[[Value], bool]
-) -> tuple[Var, int, float] | None:
-    """`value` as `largest ** power * factor`, where `largest` is each row's largest magnitude."""
+class _RowScale(NamedTuple):
+    """`max(largest, floor) ** power * factor`, where `largest` is each row's largest magnitude."""
+
+    largest: Var
+    power: int = 1
+    factor: float = 1.0
+    floor: float = 0.0
+
+
+def _row_scale(graph: Graph, value: Value, is_norm: Callable[[Value], bool]) -> _RowScale | None:
     step = graph.maker(graph.behind(value, keeps_rows))
     if step is None:
         return None
@@ -109,20 +116,25 @@ def _row_scale(
         magnitude = graph.maker(graph.behind(step.inputs[0], is_rounding), "abs")
         last = tuple(step.params["axes"]) == (len(shape(step.inputs[0])) - 1,)
         fits = magnitude and last and is_norm(magnitude.inputs[0])
-        return (step.outputs[0], 1, 1.0) if fits else None
+        return _RowScale(step.outputs[0]) if fits else None
     if (guarded := _unless_zero(graph, step)) is not None:
         return _row_scale(graph, guarded, is_norm)
     parts = graph.split_constant(step) if step.name in ("mul", "div", "max") else None
     if not parts or not parts[1] or not (found := _row_scale(graph, parts[0], is_norm)):
         return None
-    (largest, power, factor), number = found, parts[1]
+    (largest, power, factor, floor), number = found, parts[1]
+    if dtype(step.outputs[0]) == jnp.float16:
+        raise Miss("its scales are computed in float16, where small ones lose their precision")
     if step.name == "max":
-        return found if power == 1 and factor > 0 and number / factor <= _NEGLIGIBLE else None
+        before = graph.between([largest], variables(parts[:1])).steps
+        alone = all(map(graph.has_one_use, (largest, *(s.outputs[0] for s in before))))
+        fits = power == 1 and factor > 0 and number / factor <= LIMIT and alone
+        return found._replace(floor=max(floor, number / factor)) if fits else None
     if step.name == "mul":
-        return largest, power, factor * number
+        return found._replace(factor=factor * number)
     if parts[0] is step.inputs[0]:
-        return largest, power, factor / number
-    return largest, -power, number / factor
+        return found._replace(factor=factor / number)
+    return found._replace(power=-power, factor=number / factor)
 
 
 def _group(graph: Graph, largest: Var, aligned: Value, columns: int) -> int | None:
@@ -157,7 +169,8 @@ def find_fp8(graph: Graph, norms: Sequence[Var]) -> Fp8 | None:
         raise Miss("it is of a broadcast of the norm")
     if casts[0].name == ROWS_FILLED and is_norm(casts[0].inputs[0]):
         rows, largest = variables(casts[0].inputs)
-        return Fp8(codes, largest=largest, group=_group(graph, largest, rows, columns))
+        group, floor = _group(graph, largest, rows, columns), casts[0].params["floor"]
+        return Fp8(codes, largest=largest, group=group, floor=floor)
     scaled, clipped = _unclipped(graph, casts[0].inputs[0], keeps)
     given = Fp8(codes) if is_norm(scaled) else None
     step = graph.maker(scaled, "mul", "div")
@@ -167,11 +180,12 @@ def find_fp8(graph: Graph, norms: Sequence[Var]) -> Fp8 | None:
         inverse = step.name == "mul"
         spread = graph.behind(other, keeps)  # `jnp.repeat` broadcasts to groups, and joins them
         if found := _row_scale(graph, spread, is_norm):
-            largest, power, factor = found
+            largest, power, factor, floor = found
             gain = factor if inverse else 1 / factor
             if power == (-1 if inverse else 1) and math.isclose(gain, LIMIT, rel_tol=1e-6):
                 aligned = spread if shape(other) == shape(norm) else norm
-                return Fp8(codes, largest=largest, group=_group(graph, largest, aligned, columns))
+                group = _group(graph, largest, aligned, columns)
+                return Fp8(codes, largest=largest, group=group, floor=floor)
         if (scale := graph.scalar(other)) is not None:
             given = Fp8(codes, scale, inverse)
     if given is None:

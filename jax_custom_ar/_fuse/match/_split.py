@@ -14,7 +14,7 @@ from jax import lax
 from jax_custom_ar._base._axes import Axes, entry_axes
 from jax_custom_ar._call._arguments import FLOATS, Shape
 from jax_custom_ar._fuse.ir._graph import PLACEMENTS, Graph, Miss, dtype, shape
-from jax_custom_ar._fuse.ir._program import Step, Value, free_axes
+from jax_custom_ar._fuse.ir._program import PRODUCTS, Step, Value, free_axes
 from jax_custom_ar._fuse.match._mixes import Mix
 from jax_custom_ar._rules._sharding import Layout
 
@@ -54,6 +54,19 @@ def may_be_split(step: Step) -> bool:
     return bool(summed) and len(shape(step.outputs[0])) > len(batch)
 
 
+def summed_dimensions(product: Step) -> Sequence[Sequence[int]]:
+    """Those of each operand."""
+    if ragged := product.params.get("ragged_dot_dimension_numbers"):
+        return ragged.dot_dimension_numbers[0]
+    return product.params["dimension_numbers"][0]
+
+
+def sums_columns(step: Step) -> bool:
+    """Whether it is a product over an operand's columns. A weight's gradient is one over rows."""
+    sides = zip(step.inputs, summed_dimensions(step) if step.name in PRODUCTS else (), strict=False)
+    return any(len(shape(value)) - 1 in dims for value, dims in sides)
+
+
 def inputs(graph: Graph, step: Step) -> tuple[Value, ...]:
     if step.name != "gather":
         return step.inputs
@@ -64,7 +77,7 @@ def inputs(graph: Graph, step: Step) -> tuple[Value, ...]:
 def typed(value: Value) -> Layout:
     """The explicit axes of more than one device that split each dimension of `value`."""
     sharding = value.aval.sharding  # type: ignore[attr-defined]
-    entries = map(entry_axes, sharding.spec)
+    entries = map(entry_axes, sharding.spec.partitions)
     return tuple(tuple(axis for axis in e if sharding.mesh.shape[axis] > 1) for e in entries)
 
 

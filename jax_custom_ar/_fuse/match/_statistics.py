@@ -6,9 +6,11 @@ import math
 import jax.numpy as jnp
 from jax.extend.core import Var
 
+from jax_custom_ar._call._arguments import FLOATS
 from jax_custom_ar._fuse.ir._graph import (
     Graph,
     Miss,
+    dtype,
     is_layout,
     is_reshape,
     is_rounding,
@@ -162,6 +164,8 @@ def _statistic_made_by(graph: Graph, step: Step) -> Statistic | None:
 def eps_of(found: Statistic, root: Var) -> float | Value:
     """Proves that `root` is of each row's mean square, and returns what is added to that."""
     rows = shape(found.z)
+    if dtype(found.z) not in FLOATS:
+        raise Miss(f"the norm is computed in {dtype(found.z)}, and the call's in float32")
     if found.axes != (len(rows) - 1,):
         raise Miss(f"the norm is over axes {found.axes} of {rows}, not over the last alone")
     if not all(isinstance(size, int) for size in rows):

@@ -15,11 +15,12 @@ from jax_custom_ar._fuse.ir._graph import (
     Miss,
     dtype,
     holds,
+    is_exact,
     is_reshape,
     is_rounding,
     shape,
 )
-from jax_custom_ar._fuse.ir._program import PSUMS, SCATTER, Step, Value
+from jax_custom_ar._fuse.ir._program import PRODUCTS, PSUMS, SCATTER, Step, Value
 from jax_custom_ar._fuse.match import _split
 from jax_custom_ar._fuse.match._mixes import ENDS, Mix, find_mix
 
@@ -101,8 +102,10 @@ class Addition:
 
     @property
     def dtype(self) -> Any:
-        dtypes = {term.dtype for term in self.terms}
-        return dtypes.pop() if len(dtypes) == 1 else jnp.dtype(jnp.float32)
+        """A rank's parts of several terms may overflow float16, though their sums do not."""
+        first, *rest = (term.dtype for term in self.terms)
+        alike = all(other == first != jnp.float16 for other in rest)
+        return first if alike else jnp.dtype(jnp.float32)
 
 
 def is_sum(step: Step) -> bool:
@@ -119,6 +122,26 @@ def _is_factor(graph: Graph, value: Value, scaled: Value, terms: Sequence[Term])
     return spread and all(graph.same_on_all_ranks(value, psum) for psum in written)
 
 
+def _has_room(graph: Graph, term: Term) -> bool:
+    """Whether a rank's part may grow before the sum. Parts that cancel can be far above it.
+
+    XLA scales a product's terms in any order too, so those need only the range of float32.
+    """
+    part = graph.behind(
+        term.inputs[0], lambda s: is_exact(s) or is_reshape(s) or s.name == "transpose"
+    )
+    given = term.written and not graph.maker(part, *PRODUCTS)
+    return term.dtype != jnp.float16 and not given
+
+
+def _keeps_range(graph: Graph, term: Term, step: Step, factor: Value) -> bool:
+    """Whether a part, times the factor of `step`, fits the dtype in which it is exchanged."""
+    number = graph.constant(factor)
+    shrinks = number is not None and (abs(number) <= 1 if step.name == "mul" else abs(number) >= 1)
+    narrows = term.dtype == jnp.float16 != dtype(step.outputs[0])
+    return _has_room(graph, term) or (shrinks and not narrows)
+
+
 def _mixed(graph: Graph, step: Step) -> Term | None:
     """The term whose mix ends with `step`."""
     mix = find_mix(graph, step, is_sum) if step.name in ENDS else None
@@ -129,7 +152,12 @@ def _mixed(graph: Graph, step: Step) -> Term | None:
         fits = all(graph.same_on_all_ranks(w, psum) for w in mix.weights for psum in term.steps)
     else:  # A table's columns must stay columns.
         fits = term.step.name != "gather" or mix.kept[-1] == Mix.none(term.step).kept[-1]
-    return dataclasses.replace(term, mix=mix, dtype=_after(term, mix.steps)) if fits else None
+    grows = mix.weights or len(mix.kept) < len(shape(mix.start.outputs[0]))
+    return (
+        dataclasses.replace(term, mix=mix)
+        if fits and (_has_room(graph, term) or not grows)
+        else None
+    )
 
 
 def _walk(
@@ -171,20 +199,16 @@ def _walk(
     if step.name in ("mul", "div") and shape(value)[-1] == shape(whole)[-1]:
         for inner, factor in [step.inputs] + [step.inputs[::-1]] * (step.name == "mul"):
             sums = inside(inner) if inner is not factor else None
-            if sums and not sums.others and _is_factor(graph, factor, value, sums.terms):
+            if not sums or sums.others or not _is_factor(graph, factor, value, sums.terms):
+                continue
+            if all(_keeps_range(graph, term, step, factor) for term in sums.terms):
                 return Addition(tuple(_scaled(term, step, factor) for term in sums.terms))
     return None
 
 
-def _after(term: Term, steps: Sequence[Step]) -> Any:
-    """The term's dtype after `steps`. A part that is scaled in float32 may not fit float16."""
-    widened = any(dtype(step.outputs[0]) != jnp.float16 for step in steps)
-    return jnp.dtype(jnp.float32) if term.dtype == jnp.float16 and widened else term.dtype
-
-
 def _scaled(term: Term, step: Step, factor: Value) -> Term:
     factors = (*term.factors, (step.name, factor))
-    return dataclasses.replace(term, dtype=_after(term, [step]), factors=factors)
+    return dataclasses.replace(term, factors=factors)
 
 
 def addition(
