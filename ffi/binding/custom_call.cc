@@ -3,9 +3,8 @@
 namespace car::binding {
 
 CustomCall::CustomCall(AttributeReader& read, Roles&& roles)
-    : program_(read.text({.name = "program", .otherwise = "", .since = 3})),
-      program_identity_(read.identity()),
-      collective_(read, roles),
+    : collective_(read, roles),
+      program_(read.text({.name = "program", .otherwise = "", .since = 3})),
       description_(read.text({.name = "call", .otherwise = "an unnamed call"})),
       operands_(roles.operands()),
       buffers_(roles.buffers()) {
@@ -34,7 +33,7 @@ Call CustomCall::bind(std::span<const Buffer> given, size_t operands) const {
   require(operands == operands_ && given.size() == buffers_,
           "the call's buffers are not those that its attributes list");
   const Buffers buffers(given, plan().ranks);
-  Call call{.identity = identity_, .program = program_identity_};
+  Call call{.identity = identity_, .program = program_};
   if (source_) source_->bind(buffers, call, shares());
   collective_.bind(buffers, call);
   if (leaves_) leaves_->bind(buffers, call);

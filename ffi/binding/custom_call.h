@@ -30,14 +30,12 @@ class CustomCall {
 
   int shares() const { return collective_.halves() == Halves::kGather ? plan().world : 1; }
 
-  std::string program_;
-  uint64_t program_identity_;  // of the version and the program, which are read first
   Collective collective_;
   std::optional<Leaves> leaves_;  // or else the next three
   std::optional<Source> source_;
   std::optional<Epilogue> epilogue_;  // which a start lacks
   std::optional<Products> products_;
-  std::string description_;
+  std::string program_, description_;
   size_t operands_, buffers_;
   uint64_t identity_;
 };

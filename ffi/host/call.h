@@ -2,6 +2,7 @@
 #pragma once
 
 #include <span>
+#include <string_view>
 
 #include "host/exchanges.h"
 #include "shared/params.h"
@@ -33,8 +34,8 @@ struct Call {
   int ranks = 1;        // in this launch
   int scratch_rows = 0;
   Pass pass = Pass::kForward;
-  uint64_t identity = 0;  // whatever else ranks must agree on, such as the shape
-  uint64_t program = 1;   // a hash of what tells the call's program from others
+  uint64_t identity = 0;     // whatever else ranks must agree on, such as the shape
+  std::string_view program;  // tells the call's program from others
   // With several arrays, `elements` and `columns` are unused. So are tensors in `params`.
   std::vector<Leaf> leaves;
   uint32_t leaf_rows = 0;  // of each, for a norm

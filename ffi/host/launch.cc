@@ -190,7 +190,9 @@ void Launch::set_pair(const Call& call) {
   pair.workspaces += pair.control_at;
   pair.lamport_at = kPairControlBytes;
   pair.lamport_bytes = pair_bytes(pair.workspace_bytes);
-  pair.fingerprint = mixed(call.program, call.dtype, call.elements, call.columns, pair.world) >> 32;
+  uint64_t hash = mixed(1, call.dtype, call.elements, call.columns, pair.world);
+  for (char letter : call.program) hash = mixed(hash, letter);
+  pair.fingerprint = hash >> 32;
   // A program may have been planned for a larger workspace. Its starts then send nothing.
   if (slots_ * pair.world * pair.row_bytes > pair.lamport_bytes) pair.lamport_bytes = 0;
 }

@@ -95,7 +95,7 @@ def _transpose(cotangents: Any, *args: Any, call_jaxpr: Any, others: _Others) ->
         results = _run(others.original(), *(values.get(i, a) for i, a in enumerate(args)))
         return {i: results[i] for i in given}
 
-    (found,) = jax.linear_transpose(function, linear)(given) if given else ({},)
+    found: dict[int, Any] = jax.linear_transpose(function, linear)(given)[0] if given else {}
     return [found.get(i) for i in range(len(args))]
 
 

@@ -12,7 +12,7 @@ from tests.support.oracle import BF16, F32
 
 pytestmark = pytest.mark.needs(kernels=routes.KERNELS, ranks="vmap")
 
-NEWEST = 2  # kVersion in ffi/binding/attributes.h
+NEWEST = 3  # kVersion in ffi/binding/attributes.h
 ROWS, ROW, WIDE = ((4, 6, 64), BF16), ((64,), BF16), ((4, 1, 24584), BF16)
 LONG = ((6, 1024), BF16)
 HALF = {"version": 2, "shard_residual": 1, "elements": 8 * 64, "run_rows": 1}

@@ -35,7 +35,7 @@ def with_products(x):
 
 
 def backward(x):
-    loss = lambda x, weight: (car.rms_norm(x, weight=weight).norm * x).sum()  # noqa: E731
+    loss = lambda z, weight: (car.rms_norm(z, weight=weight).norm * x[1]).sum()  # noqa: E731
     return jax.grad(loss, (0, 1))(x[0], x[0, 0])
 
 
