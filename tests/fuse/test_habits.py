@@ -163,9 +163,10 @@ def change_everything(model):
 
 @pytest.mark.parametrize("outside", [nnx.jit, lambda fn: fn], ids=["jit", "eager"])
 def test_whatever_a_function_does_to_an_nnx_object_stays_done(outside):
-    model, plain = Switched(), change_everything(Switched())
+    model, plain = Switched(), outside(change_everything)(Switched())
     assert outside(car.fuse(change_everything))(model) is model
-    assert not model.training and not hasattr(model, "calls") and model.cache.role == "keys"
+    assert not model.training and not hasattr(model, "calls")
+    assert model.cache.get_metadata() == plain.cache.get_metadata()
     assert model.total[...] == 2
     assert_close([model.extra[...], model.cache[...]], [plain.extra[...], plain.cache[...]])
 

@@ -23,7 +23,7 @@ def main():
     x = [routes.holding((1, 2), (4, 256))]
 
     def with_own_values_and_prints(x):
-        if first:
+        if first and way.kernels == "emulated":  # GPU processes here have no CPU backend.
             jax.debug.print("{}", x.max())
         return whole(x * (1 if first else 3))
 
