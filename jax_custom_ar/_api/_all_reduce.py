@@ -1,6 +1,7 @@
 """`all_reduce`."""
 
 import collections
+import dataclasses
 import math
 from typing import Any
 
@@ -14,6 +15,7 @@ from jax_custom_ar._call._call import Call
 from jax_custom_ar._call._collective import Collective
 from jax_custom_ar._call._leaves import MAX_LEAVES, Leaves
 from jax_custom_ar._call._source import PLAIN, is_source
+from jax_custom_ar._planner._strategies import why_too_long
 from jax_custom_ar._rules import _leaves
 from jax_custom_ar._rules._dispatch import dispatch
 
@@ -21,13 +23,22 @@ from jax_custom_ar._rules._dispatch import dispatch
 _LARGEST_PACKED_BYTES = 1 << 20
 
 
-def _is_small(x: jax.Array) -> bool:
-    size = math.prod(x.shape) * x.dtype.itemsize
-    return isinstance(size, int) and 0 < size <= _LARGEST_PACKED_BYTES
+def _bytes(x: Any) -> int:
+    """Of an array, or 0 if its shape is symbolic."""
+    size = math.prod(jnp.shape(x)) * jnp.result_type(x).itemsize
+    return size if isinstance(size, int) else 0
+
+
+def _for_tree(collective: Collective, arrays: list[Any]) -> Collective:
+    """XLA merges a pytree's sums, so to `auto` they are one message."""
+    on_mesh = {*collective.axes} <= {*jax.sharding.get_abstract_mesh().manual_axes}
+    if collective.is_auto and on_mesh and arrays[1:] and why_too_long(sum(map(_bytes, arrays))):
+        return dataclasses.replace(collective, strategy="xla")
+    return collective
 
 
 def all_reduce(x: Any, axis_name: AxisName, *, strategy: str = "auto") -> Any:
-    """Sums `x` over ranks as `lax.psum` does, in float32 and in rank order.
+    """Sums `x` over ranks as `lax.psum` does. Our kernels add in float32 and in rank order.
 
     Args:
       x: an array, an `ExpertSum`, an `ExpertGather`, or a pytree of them. Dtypes other than
@@ -38,12 +49,15 @@ def all_reduce(x: Any, axis_name: AxisName, *, strategy: str = "auto") -> Any:
     collective = Collective.read(*resolve_axes(axis_name), strategy)
     leaves, tree = jax.tree.flatten(x, is_source)
     small: dict[Any, dict[int, jax.Array]] = collections.defaultdict(dict)
+    plain = (Call.read(leaf, None, None)[1]["x"] for leaf in leaves if not is_source(leaf))
+    collective = _for_tree(collective, [*plain])
     for at, leaf in enumerate(leaves):
         call, operands = Call.read(leaf, collective, None)
+        size = _bytes(operands["x"])
         foreign = isinstance(leaf, float) or jnp.result_type(operands["x"]) not in FLOATS
         if foreign and call.source == PLAIN:
             leaves[at] = lax.psum(leaf, call.axes)
-        elif call.source == PLAIN and collective.world > 1 and _is_small(operands["x"]):
+        elif call.source == PLAIN and collective.world > 1 and 0 < size <= _LARGEST_PACKED_BYTES:
             small[operands["x"].dtype][at] = operands["x"]
         else:
             leaves[at] = dispatch(call, operands)["sum"]

@@ -129,6 +129,9 @@ def _place(chain: Chain, found: Layouts, results: Layouts, sizes: _split.Sizes) 
     axes = tuple(axis for axis in sizes if any(axis in own for own in by_term))
     if not axes:
         raise _split.NoSum("nothing that it adds up is split")
+    sent = sum(t.dtype.itemsize for t, own in zip(chain.terms, by_term, strict=True) if own)
+    if sent < chain.dtype.itemsize:
+        raise Miss("a product that is added to it would make its parts wider")
     split = (operands.get("residual") or ((),))[-1]
     if split and {*split} <= {*axes} and _parts_can_hold_residual(chain):
         del operands["residual"]

@@ -4,6 +4,8 @@ Flax refuses changes inside another's trace. So the function works on copies, an
 them is applied to the originals afterwards.
 """
 
+import functools
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -15,8 +17,8 @@ Runner = Callable[[Callable[[], Any], Any], Any]
 
 
 def _is_node(value: Any) -> bool:
-    nnx = sys.modules.get("flax.nnx")
-    return nnx is not None and isinstance(value, nnx.Pytree | nnx.Variable)
+    nnx = sys.modules["flax.nnx"]
+    return isinstance(value, nnx.Pytree | nnx.Variable)
 
 
 def _nodes(tree: Any) -> list[Any]:
@@ -37,12 +39,14 @@ def _called(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         raise
 
 
-def call(run: Runner, fn: Callable[..., Any], args: Any, kwargs: Any, updates: bool) -> Any:
+def call(run: Runner, fn: Any, args: Any, kwargs: Any, updates: bool) -> Any:
     """`fn(*args, **kwargs)` through `run`. Without `updates`, its objects stay as they were."""
-    if hasattr(fn, "__func__"):
-        fn, args = fn.__func__, (fn.__self__, *args)  # type: ignore[attr-defined]
+    while type(fn) is functools.partial:
+        fn, args, kwargs = fn.func, (*fn.args, *args), fn.keywords | kwargs
+    if inspect.ismethod(fn):
+        fn, args = fn.__func__, (fn.__self__, *args)
     whole = fn, args, kwargs
-    if not (nodes := _nodes(whole)):
+    if "flax.nnx" not in sys.modules or not (nodes := _nodes(whole)):
         return run(lambda: _called(*whole), ())
 
     nnx, tag = sys.modules["flax.nnx"], object()

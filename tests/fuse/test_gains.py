@@ -121,6 +121,13 @@ def test_under_vmap_only_a_named_strategy_makes_a_call(strategy, calls):
     assert cuda_calls(jax.vmap(fn, axis_name=AXIS), np.ones((4, 1, 4096), BF16)) == calls
 
 
+def test_a_long_pytree_is_one_message_and_so_xlas():
+    fn = on_mesh(lambda tree: car.all_reduce(tree, AXIS))
+    tree = [jax.ShapeDtypeStruct((4, rows, 4096), BF16) for rows in (8, 100, 200)]
+    assert cuda_calls(fn, tree) == ["xla_all_reduce"] * 3
+    assert cuda_calls(fn, tree[:2]) == ["all_reduce_leaves"]
+
+
 def with_own_rows(x, axis):
     return car.all_reduce_rms_norm(x, axis, shard_residual=True).norm
 

@@ -133,8 +133,11 @@ def call(model):
         lambda model: functools.partial(car.fuse(nnx.jit(call)), model),
         lambda model: functools.partial(nnx.jit(lambda m: car.fuse(m)()), model),
         lambda model: functools.partial(nnx.jit(lambda m: car.fuse(m.__call__)()), model),
+        lambda model: functools.partial(
+            nnx.jit(lambda m: car.fuse(functools.partial(call, m))()), model
+        ),
     ],
-    ids=["jit_outside", "jit_inside", "module", "method"],
+    ids=["jit_outside", "jit_inside", "module", "method", "partial"],
 )
 @pytest.mark.filterwarnings("error::jax_custom_ar.NothingFusedWarning")
 def test_an_nnx_model_updates_its_cache(make):

@@ -103,12 +103,17 @@ class Model:
         self.dtype = pick([F32, F32, BF16, jnp.float16])
         self.values = pick(["usual", "usual", "cancelling", "huge", "tiny", "zero_row"])
         self.linear = pick([False] * 7 + [True])
-        self.norm_dtype, self.eps = pick([F32] * 4 + [jnp.float64]), pick([1e-6, 1e-6, 0.0])
+        # Each kind of value is mostly drawn with the parts of a model that it strains.
+        self.norm_dtype = pick([jnp.float64, F32, *[F32] * 6 * (self.values != "huge")])
+        self.eps = pick([0.0, 1e-6, *[1e-6] * 3 * (self.values != "zero_row")])
         self.activation = pick([jnp.tanh, jnp.tanh, with_own_vjp, with_own_jvp])
         self.factor = pick([None, None, 0.5, 16.0, "gain"])
-        self.loop, self.final = pick(["unrolled", "scan", "indexed"]), pick([False, True])
-        self.effect = pick([None] * 4 + ["print", "callback", "ref"])
-        self.floor = pick([None, None, 0.0, 2.0**-30, 8.0])
+        self.loop = pick(["unrolled", "scan", "indexed"])
+        self.final = pick([False, True]) or self.values == "tiny"
+        self.effect = pick(
+            [*[None] * 4, "print", "ref", *["callback"] * 3 * (self.loop == "indexed")]
+        )
+        self.floor = pick([2.0**-30, 8.0, *[None, None, 0.0] * (self.values != "tiny")])
         self.stack = [pick(TRANSFORMS) for _ in range(pick([0, 1, 1, 2, 2, 3]))]
         self.stack = [linear_transpose] * (self.linear and not self.effect) + self.stack
         self.seen = collections.Counter()
@@ -155,7 +160,7 @@ class Model:
         )
 
     def _quantised(self, y):
-        y = lax.stop_gradient(y).astype(F32)
+        y = y.astype(F32)
         largest = abs(y).max(-1, keepdims=True)
         scale = (jnp.maximum(largest, self.floor) if self.floor else largest) / 448
         return (y / scale).astype(jnp.float8_e4m3fn), scale
