@@ -81,8 +81,8 @@ class Seam(Call):
         x = jax.ShapeDtypeStruct((*a.shape[:-1], hidden), a.dtype)
         return {"x": x} | pick(operands, *_epilogue.OPERANDS)
 
-    def why_apart(self, operands: Types) -> str:
-        """Why XLA runs the products of a rank's `operands` on any GPU, or nothing."""
+    def why_apart(self, operands: Types, card: str = _products.BEST_CARD) -> str:
+        """Why XLA runs the products of a rank's `operands` on that card, or by default on any."""
         assert self.epilogue is not None
         if self.matmuls == "off":
             return "JAX_CUSTOM_AR_MATMULS is off"
@@ -94,7 +94,7 @@ class Seam(Call):
         reason = _products.why_no_kernel(rows, a.dtype.itemsize, *sizes)
         if reason or self.matmuls == "on":
             return reason
-        return _products.why_no_gain(rows, self.w_transposed or self.next_transposed, *sizes)
+        return _products.why_no_gain(rows, self.w_transposed or self.next_transposed, *sizes, card)
 
     def attributes(self) -> dict[str, Any]:
         return {

@@ -149,10 +149,10 @@ class Target:
         inner = call.inner_types(operands)
         place = self.place(call.inner, inner)
         plan = route(call.inner.request(inner), place)
-        reason = call.why_apart(operands) or self._why_no_products(call, plan, place)
+        reason = call.why_apart(operands) or self._why_no_products(call, operands, plan, place)
         return dataclasses.replace(plan, matmuls_inside=not reason, matmuls_reason=reason)
 
-    def _why_no_products(self, call: Seam, plan: Plan, place: Place) -> str:
+    def _why_no_products(self, call: Seam, operands: Types, plan: Plan, place: Place) -> str:
         gpus = [*filter(_driver.is_cuda, self._local_devices())]
         if plan.route != "kernel":
             return "the call is not one kernel of ours"
@@ -168,7 +168,7 @@ class Target:
             return "ours are slower where ranks share a GPU"
         if not _config.dependent_launch():
             return "ours gain by dependent launch, which is off here"
-        return ""
+        return call.why_apart(operands, _driver.get().gpu(gpus[0]).name)
 
     def prefetches(self, call: Call, operands: Types, plan: Plan) -> bool:
         """Whether this call does, if a product turns out to follow it."""

@@ -11,6 +11,8 @@ FEWEST_BYTES = 1 << 20
 _MOST_COLUMNS = 16384  # beyond which a product's blocks would take turns on the multiprocessors
 # Our products read long streams a little slower than XLA's, which in the end outweighs the wait
 # that they hide. That comes sooner with a second tile of rows, or with transposed weights.
+# With the faster memory of an H200 it does from the second row, and so is taken to on other cards.
+BEST_CARD = "NVIDIA H100 80GB HBM3"
 _MOST_BYTES, _MOST_BYTES_IF_SLOWER, _TILE_ROWS = 128 << 20, 32 << 20, 8
 _MOST_PREFETCHING_ROWS, _FEWEST_PREFETCHING_COLUMNS = 64, 1024
 _PREFETCHING_EXCHANGES = ("none", "one_shot", "multicast_one_shot")
@@ -41,18 +43,17 @@ def why_no_kernel(rows: int, itemsize: int, depth: int, hidden: int, columns: Se
 
 
 def why_no_gain(
-    rows: int, transposed: bool, depth: int, hidden: int, columns: Sequence[int]
+    rows: int, transposed: bool, depth: int, hidden: int, columns: Sequence[int], card: str
 ) -> str:
-    """Why XLA's products are the better choice, where our kernels could run."""
+    """Why XLA's products are the better choice on that card, where our kernels could run."""
     if not columns:
         return "no product follows, to load its weights during the exchange"
     if 2 * hidden * min(depth, sum(columns)) < FEWEST_BYTES:
         return "a weight is under 1 MiB"
     if max(hidden, sum(columns)) > _MOST_COLUMNS:
         return f"a product has over {_MOST_COLUMNS} columns"
-    most = _MOST_BYTES_IF_SLOWER if transposed or rows > _TILE_ROWS else _MOST_BYTES
+    slower = transposed or rows > (_TILE_ROWS if card == BEST_CARD else 1)
+    most = _MOST_BYTES_IF_SLOWER if slower else _MOST_BYTES
     if 2 * hidden * (depth + sum(columns)) > most:
-        return (
-            f"the weights are over {most >> 20} MiB, the most that gains for such rows and layouts"
-        )
+        return f"the weights are over {most >> 20} MiB, the most that gains in such a call here"
     return ""

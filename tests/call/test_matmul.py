@@ -1,11 +1,14 @@
 """A call with the products on either side of it."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jax_custom_ar as car
+from jax_custom_ar._peers import _driver
 from tests.support import contexts, oracle, routes
 from tests.support.oracle import BF16, F16, F32, f64
 from tests.support.unfused import normal
@@ -217,6 +220,28 @@ def test_an_exported_program_has_only_whole_calls(ranks, world):
     text = export(*group.put(*arrays(world, 2, 64, 64, [8]))).mlir_module()
     assert text.count('exchange = "one_shot"') == text.count("exchange = ") == 2
     assert INSIDE not in text
+
+
+@pytest.mark.needs(kernels="emulated", ranks="vmap")
+@pytest.mark.parametrize(
+    ("card", "rows", "columns", "inside"),
+    [
+        ("NVIDIA H100 80GB HBM3", 4, 8192, True),
+        ("NVIDIA H200", 4, 8192, False),
+        ("NVIDIA H200", 1, 8192, True),
+        ("NVIDIA H200", 4, 1024, True),
+    ],
+)
+def test_long_weights_are_ours_only_on_a_card_where_they_gain(
+    monkeypatch, card, rows, columns, inside
+):
+    monkeypatch.delenv("JAX_CUSTOM_AR_MATMULS")
+    describe = _driver.get().gpu
+    monkeypatch.setattr(_driver.get(), "gpu", lambda d: dataclasses.replace(describe(d), name=card))
+    shapes = (rows, 512), (512, 4096), (4096, columns), (rows, 4096)
+    call = jax.jit(lambda a, w, then, r: car.matmul_rms_norm(a, w, then=then, residual=r))
+    text = call.lower(*(jax.ShapeDtypeStruct(shape, BF16) for shape in shapes)).as_text()
+    assert (INSIDE in text) == inside
 
 
 @pytest.mark.needs(kernels=("emulated", "cuda"), ranks="vmap")
