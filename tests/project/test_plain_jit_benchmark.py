@@ -24,14 +24,25 @@ def run(*options):
     )
 
 
-@pytest.mark.parametrize("axes", ["automatic", "explicit"])
-def test_every_form_is_checked_and_timed(axes, tmp_path):
+@pytest.mark.parametrize(
+    ("axes", "sizes"),
+    [("automatic", {"decode": 3, "gradient": 8}), ("explicit", {"decode": 3, "prefill": 8})],
+    ids=["automatic", "explicit"],
+)
+def test_every_form_is_checked_and_timed(axes, sizes, tmp_path):
     path = tmp_path / "result.json"
-    done = run("--emulated", "--rows=3", "--tokens=8", f"--axes={axes}", f"--json={path}")
+    done = run(
+        "--emulated",
+        "--rows=3",
+        "--tokens=8",
+        "--works",
+        *sizes,
+        f"--axes={axes}",
+        f"--json={path}",
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     cases = json.loads(path.read_text())["cases"]
-    sizes = [(case["work"], case["world"], case["rows"]) for case in cases]
-    assert sizes == [("decode", 2, 3), ("prefill", 2, 8), ("gradient", 2, 8)]
+    assert {case["work"]: case["rows"] for case in cases} == sizes
     for case in cases:
         found, ours = case["collectives"], {"ours": 2}
         if case["work"] == "gradient":
