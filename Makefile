@@ -1,4 +1,4 @@
-# `make demo` and `make test` do all the set-up, into .venv. docs/install.md has the switches.
+# `make demo` and `make test` do all the set-up, into .venv. See docs/install.md.
 
 PYTHON ?= python3
 BIN := .venv/bin
@@ -8,14 +8,15 @@ NATIVE = $(shell git ls-files '*.cc' '*.h' '*.cu' '*.cuh')
 # JAX's CUDA plugin, where there is a driver. CUDA 13 needs driver 580.
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null \
                   | sed -n '1s/^\([0-9][0-9]*\)\..*/\1/p')
-CUDA := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo ,cuda13 || echo ,cuda12))
+CUDA := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo cuda13 || echo cuda12))
+COMMA := ,
 
 .PHONY: demo check test lint format clean
 
-demo: .venv/installed
+demo: .venv/package
 	$(BIN)/python -m jax_custom_ar demo
 
-# The inner loop. It never compiles the CUDA module: it runs the kernels' host build instead.
+# The inner loop. It needs no CUDA module: it runs the kernels on the host instead.
 check: lint
 	$(BIN)/python -m tests.run --quick $(ARGS)
 
@@ -43,7 +44,10 @@ $(BIN)/python:
 $(BIN)/ruff: | $(BIN)/python
 	JAX_CUSTOM_AR_NO_CUDA=1 $(BIN)/python -m pip install --quiet --editable '.[dev]'
 
-.venv/installed: $(SOURCES) | $(BIN)/python
-	@echo "Installing. The kernels take a few minutes to compile."
-	$(BIN)/python -m pip install --quiet --editable '.[dev$(CUDA)]'
+.venv/package: $(SOURCES) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.$(if $(CUDA),[$(CUDA)])'
 	touch $@
+
+.venv/installed: $(SOURCES) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[dev$(if $(CUDA),$(COMMA)$(CUDA))]'
+	touch $@ .venv/package

@@ -84,13 +84,13 @@ class Sections:
             yield self._row({"ours": self._ours(work), "xla": self._xla(work)})
 
     def narrow(self) -> Rows:
-        """rms_norm of short rows against XLA's code. The target is at most 1.05."""
+        """rms_norm of short rows against XLA's code. The target is at most 1."""
         shapes = [*itertools.product((1, 32, 4096, 65536), (64, 128, 512))]
         shapes += [(8192, 96), (8192, 256)]
         return self._with_either_weight(shapes)
 
     def wide(self) -> Rows:
-        """rms_norm of long rows against XLA's code. The target is at most 1.05."""
+        """rms_norm of long rows against XLA's code. The target is at most 1."""
         shapes = [*itertools.product((1, 300, 8192), (1024, 3584, 16384)), (65536, 1024)]
         return self._with_either_weight(shapes)
 

@@ -5,11 +5,22 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 set(FFI_DIR "${CMAKE_CURRENT_LIST_DIR}")
-file(GLOB KERNEL_SOURCES CONFIGURE_DEPENDS "${FFI_DIR}/instances/*.cu")
-set(LAUNCH_SOURCES exchanges.cc group.cc launch.cc product.cc shapes.cc)
+set(LAUNCH_SOURCES exchanges.cc group.cc kernels.cc launch.cc product.cc shapes.cc)
 list(TRANSFORM LAUNCH_SOURCES PREPEND "${FFI_DIR}/host/")
 file(GLOB MODULE_SOURCES CONFIGURE_DEPENDS "${FFI_DIR}/binding/*.cc")
 list(APPEND MODULE_SOURCES "${FFI_DIR}/host/call_site.cc" "${FFI_DIR}/host/registry.cc")
+
+# The kernels' headers go inside the module, so that they always suit its host code.
+file(GLOB_RECURSE KERNEL_HEADERS CONFIGURE_DEPENDS RELATIVE "${FFI_DIR}"
+     "${FFI_DIR}/device/*.cuh" "${FFI_DIR}/shared/*.h")
+set(EMBEDDED "")
+foreach(name IN LISTS KERNEL_HEADERS)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${FFI_DIR}/${name}")
+  file(READ "${FFI_DIR}/${name}" text)
+  string(APPEND EMBEDDED "{\"${name}\", R\"header(${text})header\"},\n")
+endforeach()
+configure_file("${FFI_DIR}/host/headers.cc.in" headers.cc @ONLY)
+list(APPEND MODULE_SOURCES "${CMAKE_CURRENT_BINARY_DIR}/headers.cc")
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 
@@ -29,5 +40,9 @@ if os.path.exists(f := os.path.join(d, '${relative}'))), ''))"
 endfunction()
 
 find_in_package(XLA_INCLUDE_DIR jaxlib include)
+execute_process(COMMAND "${Python_EXECUTABLE}" -c "import jaxlib; print(jaxlib.__version__)"
+                OUTPUT_VARIABLE JAXLIB OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+set_source_files_properties("${FFI_DIR}/binding/module.cc"
+                            PROPERTIES COMPILE_DEFINITIONS "CAR_JAXLIB=\"${JAXLIB}\"")
 find_in_package(nanobind_DIR nanobind cmake)
 find_package(nanobind CONFIG REQUIRED)

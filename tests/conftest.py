@@ -55,6 +55,7 @@ _SLOW = (
     "tests/cli/test_cli_kernels.py",
     "tests/cli/test_cli_timing.py",
     "tests/ffi/test_binary.py",
+    "tests/ffi/test_cache.py::test_many_processes",
     "tests/ffi/test_host.py",
     "tests/ffi/test_models.py",
     "tests/ffi/test_soak.py",

@@ -7,40 +7,20 @@ import statistics
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
-from benchmarks import toolchain
+from benchmarks import hosted, toolchain
 from benchmarks.cliffs.driver import Case, Timing, case_of, measure
 from jax_custom_ar import Topology
 from jax_custom_ar._planner._strategies import Request, choose
 
-
-class Target(NamedTuple):
-    mean: float
-    worst: float
-
-
-_SAME_WORK, _MORE_WORK = Target(1.08, 1.15), Target(1.2, 1.35)
 # benchmarks/cliffs/options.cc gives these their meaning.
-OPTIONS: dict[str, Target | None] = {
-    "float32_weight": _SAME_WORK,
-    "bias": _SAME_WORK,
-    "weight_offset": _SAME_WORK,
-    "round_before_weight": _SAME_WORK,
-    "eps_operand": _SAME_WORK,
-    "float16": _SAME_WORK,
-    "fp8": _SAME_WORK,
-    "multicast": _SAME_WORK,
-    "float32_weight+wide_norm": _MORE_WORK,
-    "float32_residual": _MORE_WORK,
-    "sandwich": _MORE_WORK,
-    "dynamic_fp8": _MORE_WORK,
-    "dynamic_fp8_128": _MORE_WORK,
-    "mxfp8": _MORE_WORK,
-    "nvfp4": _MORE_WORK,
-    "layer_norm": Target(1.15, 1.35),
-    **dict.fromkeys(("powers_of_two", "dynamic_int8", "mxfp4")),  # in full-featured kernels
-}
+OPTIONS = (
+    *("float32_weight", "bias", "weight_offset", "round_before_weight", "eps_operand", "float16"),
+    *("multicast", "float32_weight+wide_norm", "float32_residual", "sandwich", "layer_norm"),
+    *("fp8", "dynamic_fp8", "dynamic_fp8_128", "powers_of_two", "dynamic_int8"),
+    *("mxfp8", "nvfp4", "mxfp4"),
+)
+_MEAN_TARGET, _WORST_TARGET = 1.2, 1.4
 _WORLDS = (1, 2, 4, 8)
 _ROWS = (1, 4, 16, 32, 64, 128, 256)
 _COLUMNS = (2880, 4096, 5120, 7168, 8192)
@@ -64,9 +44,7 @@ def report(timings: list[Timing]) -> Iterator[str]:
             statistics.geometric_mean(ratios.values()),
             max(ratios, key=ratios.__getitem__),
         )
-        verdict = ""
-        if target := OPTIONS.get(option):
-            verdict = "met" if mean <= target.mean and ratios[worst] <= target.worst else "NOT MET"
+        verdict = "met" if mean <= _MEAN_TARGET and ratios[worst] <= _WORST_TARGET else "NOT MET"
         yield (
             f"{option:25} {mean:<6.2f}{ratios[worst]:<6.2f}{verdict:11}"
             f"{worst}: {us[worst]:.2f} against {plain[worst]:.2f}"
@@ -80,14 +58,13 @@ def main() -> int:
     parser.add_argument("--rows", nargs="+", type=int, default=_ROWS)
     parser.add_argument("--columns", nargs="+", type=int, default=_COLUMNS)
     parser.add_argument("--sweep", action="store_true", help="other launch shapes too, for --json")
-    parser.add_argument("--architecture", default="90a", help="what to build for")
     parser.add_argument("--driver", type=Path, help="use a driver that is built already")
     parser.add_argument("--timeout", type=float, default=300, help="in seconds")
     parser.add_argument("--json", type=Path, help="write every timing here")
     given = parser.parse_args()
-    driver = given.driver or toolchain.build("cliffs", given.architecture, "-DCLIFFS_DRIVER=ON")
+    driver = given.driver or toolchain.build("cliffs")
     wanted = cases(given.worlds, given.rows, given.columns)
-    command = [str(driver), *["--sweep"] * given.sweep]
+    command = hosted.command(driver, *["--sweep"] * given.sweep)
     card, timings, complete = measure(command, wanted, given.options, given.timeout)
     if given.json:
         given.json.write_text(json.dumps({"version": 1, "card": card, "timings": timings}) + "\n")

@@ -8,9 +8,11 @@
 #include <cstdio>
 #include <iostream>
 #include <random>
+#include <set>
 #include <sstream>
 #include <utility>
 
+#include "../launches.h"
 #include "../link/layout.h"
 #include "host/group.h"
 #include "options.h"
@@ -19,6 +21,9 @@ namespace {
 
 using delayed::kMostRanks, delayed::kWorkspaceBytes;
 
+using Shapes = std::vector<std::optional<car::Shape>>;
+
+constexpr car::Shape kGeneral{.general = true};
 constexpr int kRounds = 7;
 constexpr size_t kMostElements = size_t{1} << 26;  // of x, over all ranks
 constexpr size_t kCheckedBytes = 128 << 10;        // at each end of a result
@@ -70,7 +75,9 @@ struct Contender {
 class Bench {
  public:
   Bench(bool sweep, uint32_t delay_ns)
-      : device_(car::runtime::load(car::all_kernels())), workspaces_(workspaces(delay_ns)) {
+      : workspaces_(workspaces(delay_ns)),
+        device_(car::runtime::describe()),
+        shapes_(shapes_to_time(sweep)) {
     char* at = workspaces_ + delayed::kInputsAt;
     arrays_ = {{gaussian<__nv_bfloat16>(at), gaussian<__half>(at), gaussian<float>(at)},
                allocate(8)};
@@ -81,11 +88,22 @@ class Bench {
     check(cudaStreamCreate(&stream_));
     check(cudaEventCreate(&start_));
     check(cudaEventCreate(&stop_));
-    for (int vectors : {1, 2, 4}) {
-      if (!sweep) break;
-      for (int cluster : {1, 2, 4, 8}) shapes_.push_back(car::Shape{vectors, cluster});
-      shapes_.push_back(car::Shape{vectors, 1, true});
+  }
+
+  // So that later cases compile while earlier ones are timed.
+  void start_compiling(const Case& c, const std::vector<std::string>& names) try {
+    for (const std::string& name : names) {
+      car::Call call = variant_of(c, name, arrays_).call;
+      call.params.peers.workspace_bytes = kWorkspaceBytes;
+      Shapes shapes = fitting(call, limits_of(c));
+      shapes.push_back(kGeneral);
+      for (const auto& shape : shapes) {
+        const car::Launch launch(call, limits_of(c), shape);
+        car::kernels::start_compiling(launch.kernels().front(), device_.architecture);
+      }
     }
+  } catch (const std::invalid_argument&) {
+    // `run` reports it.
   }
 
   void run(const Case& c, const std::vector<std::string>& names) {
@@ -94,7 +112,7 @@ class Bench {
         elements > kMostElements / 8 * std::min(c.rows, 8)) {
       throw std::invalid_argument("the case does not fit the driver's arrays");
     }
-    const car::Limits limits{device_.multiprocessors / c.world, device_.hopper, false};
+    const car::Limits limits = limits_of(c);
     car::Group group(uintptr_t(workspaces_), c.world, kWorkspaceBytes, limits, true);
     for (int rank = 0; rank < c.world; ++rank) group.reset(rank, 0, 1.0);
     const int calls = std::clamp<size_t>((size_t{1} << 27) / elements, 8, 64);
@@ -104,15 +122,18 @@ class Bench {
       car::runtime::copy(residuals_[dtype], arrays_.random[dtype], elements * size);
     }
 
-    std::vector<Contender> all;
+    std::vector<Variant> variants;
+    std::vector<car::Launch> launches;
     for (const std::string& name : names) {
-      Variant variant = variant_of(c, name, arrays_);
-      if (car::Call& call = variant.call; !call.exchange->local) {
-        group.address(call.params.peers, 0, *call.exchange);
-        car::set_islands(call.params.peers, 0);
-      }
-      add(all, name, variant, limits, calls);
+      Variant& variant = variants.emplace_back(variant_of(c, name, arrays_));
+      car::Call& call = variant.call;
+      if (!call.exchange->local) group.address(call.params.peers, 0, *call.exchange);
+      launches.emplace_back(call, limits, kGeneral);
+      for (const auto& shape : fitting(call, limits)) launches.emplace_back(call, limits, shape);
     }
+    load_all(launches);
+    std::vector<Contender> all;
+    for (size_t i = 0; i < names.size(); ++i) add(all, names[i], variants[i], limits, calls);
     for (int round = 0; round < kRounds; ++round) {
       for (Contender& one : all) one.microseconds.push_back(microseconds(one.graph) / calls);
     }
@@ -126,43 +147,51 @@ class Bench {
  private:
   void add(std::vector<Contender>& all, const std::string& name, const Variant& variant,
            const car::Limits& limits, int calls) {
-    const size_t expected = general_digest(variant, limits);
-    for (const auto& shape : shapes_) {
-      if (shape && is_half_idle(*shape, variant.call)) continue;
-      std::optional<car::Launch> launch;
-      try {
-        launch.emplace(variant.call, limits, shape);
-      } catch (const std::invalid_argument&) {
-        if (!shape) throw;
-        continue;  // no kernel has this shape
-      }
-      const std::string text = describe(launch->grid(), shape);
-      if (digest(variant, *launch) != expected) {
+    // The conformance tests hold every kernel to the formula. Here it is enough that the timed one
+    // has the bits of the one that shares the least with it.
+    const size_t expected = digest(variant, {variant.call, limits, kGeneral});
+    for (const auto& shape : fitting(variant.call, limits)) {
+      const car::Launch launch(variant.call, limits, shape);
+      const std::string text = shape_in_words(launch.spec());
+      if (digest(variant, launch) != expected) {
         throw std::runtime_error(name + " (" + text + ") differs from the general kernel");
       }
       // XLA gives the residual's result its operand's memory, which halves what they take of L2.
       car::Call in_place = variant.call;
       if (car::Params& p = in_place.params; p.residual.data) {
-        const car::Dtype dtype = p.float_residual ? car::Dtype::kFloat32 : in_place.dtype;
+        const car::Dtype dtype = in_place.spec.residual == car::Stored::kWider
+                                     ? car::Dtype::kFloat32
+                                     : in_place.spec.dtype;
         p.residual.data = p.out_residual.data = residuals_[int(dtype)];
       }
       all.push_back({name, text, !shape, expected, record({in_place, limits, shape}, calls)});
     }
   }
 
+  car::Limits limits_of(const Case& c) const {
+    return {device_.multiprocessors / std::max(c.world, 1), device_.since_hopper(), false};
+  }
+
+  // Each kernel once.
+  Shapes fitting(const car::Call& call, const car::Limits& limits) const {
+    Shapes found;
+    std::set<std::string> seen;
+    for (const auto& shape : shapes_) {
+      if (shape && is_half_idle(*shape, call)) continue;
+      try {
+        if (seen.insert(shape_in_words(car::Launch(call, limits, shape).spec())).second)
+          found.push_back(shape);
+      } catch (const std::invalid_argument&) {
+        if (!shape) throw;
+      }
+    }
+    return found;
+  }
+
   // Such a cluster cannot win, and over many narrow rows it would take most of a sweep's time.
   static bool is_half_idle(car::Shape shape, const car::Call& call) {
     return shape.cluster / 2 * shape.vectors * int(car::kWarp) * call.values_per_word() >=
            call.columns;
-  }
-
-  // The conformance tests hold every kernel to the formula. Here it is enough that the timed one
-  // has the bits of the one that shares the least with it.
-  size_t general_digest(Variant variant, const car::Limits& limits) {
-    car::Exchange exchange = *variant.call.exchange;
-    std::erase_if(exchange.kernels, [](auto& k) { return k.key.rows != car::Rows::kGeneral; });
-    variant.call.exchange = &exchange;
-    return digest(variant, {variant.call, limits});
   }
 
   size_t digest(const Variant& variant, const car::Launch& launch) {
@@ -204,13 +233,6 @@ class Bench {
     return 1000 * milliseconds;
   }
 
-  static std::string describe(const car::runtime::Grid& grid, std::optional<car::Shape> shape) {
-    std::string text = std::to_string(grid.cluster) + "x" + std::to_string(grid.threads);
-    if (shape) text += "x" + std::to_string(shape->vectors);
-    if (shape && shape->narrow) text += " narrow";
-    return text;
-  }
-
   static void report(const Case& c, Contender& one) {
     std::vector<float>& us = one.microseconds;
     std::ranges::sort(us);
@@ -223,30 +245,35 @@ class Bench {
     std::fflush(stdout);
   }
 
+  char* const workspaces_;  // allocating these makes a context current
   const car::runtime::Device device_;
+  const Shapes shapes_;
   Arrays arrays_;
   char* residuals_[3];  // by car::Dtype; the timed calls keep adding to these
-  char* const workspaces_;
-  std::vector<std::optional<car::Shape>> shapes_ = {std::nullopt};
   cudaStream_t stream_;
   cudaEvent_t start_, stop_;
 };
 
 }  // namespace
 
-int main(int count, char** arguments) try {
+int run_driver(const std::vector<std::string>& arguments) try {
   cudaDeviceProp device;
   check(cudaGetDeviceProperties(&device, 0));
-  const std::string flag = count > 1 ? arguments[1] : "";
+  const std::string flag = arguments.empty() ? "" : arguments[0];
   Bench bench(flag == "--sweep", flag.starts_with("--delay=") ? std::stoi(flag.substr(8)) : 0);
   std::printf("{\"card\": \"%s\"}\n", device.name);
-  int failures = 0;
+  std::vector<std::pair<Case, std::vector<std::string>>> cases;
   for (std::string line; std::getline(std::cin, line);) {
     std::istringstream words(line);
     Case c{};
     words >> c.exchange >> c.world >> c.rows >> c.columns;
     std::vector<std::string> names;
     for (std::string name; words >> name;) names.push_back(name);
+    bench.start_compiling(c, names);
+    cases.emplace_back(c, names);
+  }
+  int failures = 0;
+  for (const auto& [c, names] : cases) {
     try {
       bench.run(c, names);
     } catch (const std::exception& error) {

@@ -17,7 +17,9 @@ Variant variant_of(const Case& c, const std::string& names, const Arrays& arrays
 
   const size_t elements = size_t(c.rows) * c.columns;
   const std::string exchange = has("multicast") ? "multicast_" + c.exchange : c.exchange;
-  Variant variant{{.dtype = has("float16") ? Dtype::kFloat16 : Dtype::kBfloat16,
+  Variant variant{{.spec = {.dtype = has("float16") ? Dtype::kFloat16 : Dtype::kBfloat16,
+                            .world = c.world,
+                            .norm = true},
                    .exchange = &car::exchange_named(exchange, false),
                    .elements = int64_t(elements),
                    .columns = c.columns,
@@ -26,7 +28,8 @@ Variant variant_of(const Case& c, const std::string& names, const Arrays& arrays
   size_t drawn = 0;
   auto operand = [&](size_t count, bool is_float) {
     const size_t size = is_float ? 4 : 2;
-    char* data = arrays.random[int(is_float ? Dtype::kFloat32 : variant.call.dtype)] + drawn * size;
+    char* data =
+        arrays.random[int(is_float ? Dtype::kFloat32 : variant.call.spec.dtype)] + drawn * size;
     drawn += count * c.world;
     return Tensor{data, count * size};
   };
@@ -37,34 +40,34 @@ Variant variant_of(const Case& c, const std::string& names, const Arrays& arrays
   };
 
   car::Params& p = variant.call.params;
-  p.options = {.eps = 1e-6f,
-               .weight_offset = has("weight_offset") ? 1.0f : 0.0f,
-               .norm = true,
-               .round_before_weight = has("round_before_weight"),
-               .swizzled = has("swizzled")};
-  p.full_options.wide_norm = has("wide_norm");
-  p.float_weight = has("float32_weight");
-  p.float_residual = has("float32_residual");
+  car::Spec& s = variant.call.spec;
+  p.eps = 1e-6f;
+  p.weight_offset = has("weight_offset");
+  s.round_before_weight = has("round_before_weight");
+  s.swizzled = has("swizzled");
+  s.wide_norm = has("wide_norm");
+  const bool float_weight = has("float32_weight"), float_residual = has("float32_residual");
+  if (float_weight) s.weight = s.bias = s.pre_weight = s.norm_bias = car::Stored::kWider;
+  if (float_residual) s.residual = s.out_residual = car::Stored::kWider;
   p.x = operand(elements, false);
   if (!has("no_residual")) {
-    p.residual = operand(elements, p.float_residual);
-    p.out_residual = result(elements * (p.float_residual ? 4 : 2));
+    p.residual = operand(elements, float_residual);
+    p.out_residual = result(elements * (float_residual ? 4 : 2));
   }
-  p.weight = operand(c.columns, p.float_weight);
-  if (has("bias")) p.bias = operand(c.columns, p.float_bias = p.float_weight);
-  if (has("sandwich")) p.pre_weight = operand(c.columns, p.float_pre_weight = p.float_weight);
-  p.rare.subtract_mean = has("layer_norm");
-  if (p.rare.subtract_mean) p.norm_bias = operand(c.columns, p.float_norm_bias = p.float_weight);
-  if (has("eps_operand")) p.eps = {arrays.scalars + 4};
+  p.weight = operand(c.columns, float_weight);
+  if (has("bias")) p.bias = operand(c.columns, float_weight);
+  if (has("sandwich")) p.pre_weight = operand(c.columns, float_weight);
+  s.subtract_mean = has("layer_norm");
+  if (s.subtract_mean) p.norm_bias = operand(c.columns, float_weight);
+  if (has("eps_operand")) p.eps_operand = {arrays.scalars + 4};
 
   auto quantise = [&](Quant quant, uint32_t block, size_t scale_bytes) {
-    p.options.quant = quant;
-    p.full_options.quant_block = block;
+    s.quant = quant;
+    s.quant_block = block;
     if (quant == Quant::kFp8 || quant == Quant::kNvFp4) p.scale = {arrays.scalars};
-    p.out_quant = result(car::is_fp4(quant) ? elements / 2 : elements);
-    const size_t rows = car::round_up(c.rows, p.options.swizzled ? 128 : 1);
-    const size_t blocks =
-        car::round_up(car::ceil_div(c.columns, block), p.options.swizzled ? 4 : 1);
+    p.out_quant = result(s.fp4() ? elements / 2 : elements);
+    const size_t rows = car::round_up(c.rows, s.swizzled ? 128 : 1);
+    const size_t blocks = car::round_up(car::ceil_div(c.columns, block), s.swizzled ? 4 : 1);
     if (scale_bytes) p.out_scales = result(rows * blocks * scale_bytes);
   };
   if (has("fp8")) {
@@ -75,19 +78,17 @@ Variant variant_of(const Case& c, const std::string& names, const Arrays& arrays
     quantise(Quant::kDynamicFp8, std::min(128, c.columns), 4);
   } else if (has("powers_of_two")) {
     quantise(Quant::kDynamicFp8, std::min(128, c.columns), 4);
-    p.rare_scales = p.rare.power_of_two = true;
+    s.power_of_two = true;
   } else if (has("dynamic_int8")) {
     quantise(Quant::kDynamicInt8, c.columns, 4);
-    p.rare_scales = true;
   } else if (has("mxfp4")) {
     quantise(Quant::kMxFp4, 32, 1);
-    p.rare_scales = true;
   } else if (has("mxfp8")) {
     quantise(Quant::kMxFp8, 32, 1);
   } else if (has("nvfp4")) {
     quantise(Quant::kNvFp4, 16, 1);
   } else {
-    p.out_norm = result(elements * (p.full_options.wide_norm ? 4 : 2));
+    p.out_norm = result(elements * (s.wide_norm ? 4 : 2));
   }
   if (!unread.empty()) throw std::invalid_argument("there is no option " + *unread.begin());
   return variant;

@@ -5,13 +5,10 @@ that of XLA's matmuls alone at these or more rows, whichever is least.
 """
 
 import argparse
-import contextlib
 import functools
-import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -19,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_custom_ar as car
-from benchmarks import programs, toolchain
+from benchmarks import hosted, programs
 from benchmarks.layer import forms, overlap
 from benchmarks.layer.forms import (
     ALONE,
@@ -30,10 +27,10 @@ from benchmarks.layer.forms import (
     PREFETCHING,
     XLA,
 )
-from jax_custom_ar._base import _text
+from jax_custom_ar._base import _native, _text
+from jax_custom_ar._base._compiler import Compiler
 from jax_custom_ar._measure import machine
 from jax_custom_ar._measure.workloads import WrongResult, relative_error
-from jax_custom_ar._rules import _hook
 
 _TRIPS, _TOLERANCE = 24, 0.05
 _REFERENCES = {NORM: XLA, NORM_INSIDE: XLA, PREFETCHING: EXCHANGE, EXCHANGE_INSIDE: EXCHANGE}
@@ -59,10 +56,7 @@ def compiled(
 
         kept = np.stack([residual] * forms.WORLD) if name in forms.WITH_RANKS else residual
         state = jax.device_put((qkv, kept))
-        # A call that is built by hand cannot ask for the pass that finds its next weight.
-        by_hand = name in forms.WITH_RANKS and jax.default_backend() == "gpu"
-        with _hook.held() if by_hand else contextlib.nullcontext():
-            return functools.partial(jax.jit(looped).lower(layers, state).compile(), layers, state)
+        return functools.partial(jax.jit(looped).lower(layers, state).compile(), layers, state)
 
     return {name: build(name) for name in forms.FORMS}
 
@@ -91,22 +85,14 @@ def _parser() -> argparse.ArgumentParser:
     add("--models", nargs="+", choices=forms.MODELS, default=[*forms.MODELS][:3])
     add("--transposed", action="store_true", help="weights are [out, in], as PyTorch's are")
     add("--overlap", action="store_true", help="also time a start and its finish")
-    add("--link", action="store_true", help="build kernels whose exchanges take 2 µs longer")
-    add("--driver", type=Path, help="use such a module that is built already")
-    add("--architecture", default="90a", help="what to build for")
-    add("--on-link", action="store_true", help=argparse.SUPPRESS)
+    add("--link", action="store_true", help="exchanges take 2 µs longer")
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words = sys.argv[1:] if argv is None else argv
-    options = _parser().parse_args(words)
-    if (options.link or options.driver) and not options.on_link:
-        built = options.driver or toolchain.build(
-            "layer", options.architecture, "-DLAYER_DRIVER=ON"
-        )
-        command = [sys.executable, "-m", "benchmarks.layer.linked", str(built.resolve())]
-        return subprocess.run([*command, *words, "--on-link"]).returncode
+    options = _parser().parse_args(argv)
+    if options.link:
+        _native.use_compiler(Compiler(hosted.with_link(_native.compiler.headers, "layer")))
     shares = {"tiny": forms.TINY} if options.tiny else {n: forms.MODELS[n] for n in options.models}
     trips, cases, lines, pairs = 1 if options.tiny else _TRIPS, [], [], list[list[Any]]()
     # The two ranks stand for GPUs of their own, so the plan is the one for a node.
@@ -126,7 +112,7 @@ def main(argv: Sequence[str] | None = None) -> int:
                     (m, overlap.measure(layers, m, options.rounds, trips)) for m in options.rows
                 )
                 pairs = [[name, m, *found.values()] for m, found in each]
-    link = "a link of 2 µs" if options.on_link else "no link"
+    link = "a link of 2 µs" if options.link else "no link"
     print(f"us a layer ± spread, on one {machine.describe()['card']}, with {link}")
     ratios = [f"{NORM}/XLA's", f"{NORM_INSIDE}/XLA's", "exposed: with/without"]
     print(_text.table(["model", "m", *forms.FORMS, *ratios], lines))

@@ -47,7 +47,7 @@ def _apart(norm: programs.Norm, transposed: bool, *arrays: Array) -> tuple[Array
     return y @ (then.T if transposed else then), residual
 
 
-def _exchange(prefetches: bool, x: Array, residual: Array, weight: Array) -> tuple[Array, Array]:
+def _exchange(x: Array, residual: Array, weight: Array, *prefetched: Array) -> tuple[Array, Array]:
     """`all_reduce_rms_norm` under `vmap`, built by hand so that both ranks write one norm.
 
     To take one rank's copy could cost XLA a kernel, which a real rank would not run.
@@ -56,7 +56,7 @@ def _exchange(prefetches: bool, x: Array, residual: Array, weight: Array) -> tup
         norm, residual = programs.our_norm(WORLD * x, residual[0], weight)
         return norm, jnp.stack([residual] * WORLD)
     sizes = {
-        "version": 2,
+        "version": _native.ATTRIBUTE_VERSION,
         "elements": x.size,
         "columns": x.shape[-1],
         "world": WORLD,
@@ -66,11 +66,13 @@ def _exchange(prefetches: bool, x: Array, residual: Array, weight: Array) -> tup
     call = jax.ffi.ffi_call(_native.TARGET, (x, residual), input_output_aliases={1: 1})
     attributes: dict[str, Any] = {name: np.int64(size) for name, size in sizes.items()} | roles
     attributes |= {"single": "norm", "exchange": "one_shot", "group": f"vmap/{WORLD}"}
-    attributes["operands"] += " prefetch" * prefetches
-    norm, residual = call(
-        x, residual, weight, *[x] * prefetches, eps=np.float32(1e-6), **attributes
-    )
+    attributes["operands"] += " prefetch" * len(prefetched)
+    norm, residual = call(x, residual, weight, *prefetched, eps=np.float32(1e-6), **attributes)
     return norm, residual
+
+
+def _prefetching(transposed: bool, *arrays: Array) -> tuple[Array, Array]:
+    return _apart(lambda *own: _exchange(*own, arrays[-1]), transposed, *arrays)
 
 
 def _inside(linked: bool, transposed: bool, *arrays: Array) -> tuple[Array, Array]:
@@ -108,8 +110,8 @@ FORMS: dict[str, Callable[..., tuple[Array, Array]]] = {
     XLA: functools.partial(_apart, programs.xla_norm),
     NORM: functools.partial(_apart, programs.our_norm),
     NORM_INSIDE: functools.partial(_inside, False),
-    EXCHANGE: functools.partial(_apart, functools.partial(_exchange, False)),
-    PREFETCHING: functools.partial(_apart, functools.partial(_exchange, True)),
+    EXCHANGE: functools.partial(_apart, _exchange),
+    PREFETCHING: _prefetching,
     EXCHANGE_INSIDE: _exchange_inside,
 }
 

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks import toolchain
+from benchmarks import hosted, toolchain
 from benchmarks.cliffs.driver import Case, Timing, case_of, measure
 
 # Each exchange, and the most that its slope should be.
@@ -43,7 +43,6 @@ def main() -> int:
     parser.add_argument("--worlds", nargs="+", type=int, default=(2, 4, 8))
     parser.add_argument("--rows", nargs="+", type=int, default=(1, 4, 16, 32, 64, 128, 256))
     parser.add_argument("--columns", nargs="+", type=int, default=(4096, 8192))
-    parser.add_argument("--architecture", default="90a", help="what to build for")
     parser.add_argument("--driver", type=Path, help="use a driver that is built already")
     parser.add_argument("--timeout", type=float, default=120, help="seconds for each delay")
     parser.add_argument("--json", type=Path, help="write every timing here")
@@ -51,13 +50,15 @@ def main() -> int:
     short, long = given.delays
     if not 0 <= short < long <= 1000:
         parser.error(f"--delays are {short} and {long}; pass a short and a longer one, up to 1000")
-    driver = given.driver or toolchain.build("link", given.architecture, "-DLINK_DRIVER=ON")
+    driver = given.driver or toolchain.build("cliffs")
     sizes = itertools.product(given.exchanges, given.worlds, given.rows, given.columns)
     wanted = list(itertools.starmap(Case, sizes))
     timings, complete = [], True
     for delay in (short, long):
         flag = f"--delay={round(delay * 1000)}"
-        card, found, ran = measure([str(driver), flag], wanted, given.options, given.timeout)
+        card, found, ran = measure(
+            hosted.command(driver, flag), wanted, given.options, given.timeout
+        )
         timings += [t | {"delay_us": delay} for t in found]
         complete &= ran
     if given.json:

@@ -5,6 +5,7 @@ import json
 import sys
 from pathlib import Path
 
+from benchmarks import hosted
 from benchmarks.peer import report
 from benchmarks.peer.build import FLASHINFER, build
 from benchmarks.peer.driver import Timing, measure
@@ -16,13 +17,15 @@ def main() -> int:
     parser.add_argument("--suite", action="append", choices=SUITES, help="default: the first three")
     parser.add_argument("--sweep", action="store_true", help="also time our other launch shapes")
     parser.add_argument("--brief", action="store_true", help="short lines, and none for PDL")
-    parser.add_argument("--architecture", default="90a", help="what to build for; 90a or later")
+    parser.add_argument(
+        "--architecture", default="90a", help="what to build FlashInfer for; 90a or later"
+    )
     parser.add_argument("--driver", type=Path, help="use a driver that is built already")
     parser.add_argument("--timeout", type=float, default=120, help="seconds for each suite")
     parser.add_argument("--json", type=Path, help="write every timing here")
     options = parser.parse_args()
     driver = options.driver or build(options.architecture)
-    command = [str(driver.absolute()), *["--sweep"] * options.sweep]
+    command = hosted.command(driver, *["--sweep"] * options.sweep)
     timings: dict[str, list[Timing]] = {}
     failures: dict[str, list[str]] = {}
     for suite in options.suite or list(SUITES)[:3]:

@@ -19,4 +19,6 @@ def build(architecture: str) -> Path:
             wanted = ("flashinfer/data/include/", "flashinfer/data/spdlog/")
             wheel.extractall(FOLDER, [name for name in wheel.namelist() if name.startswith(wanted)])
     patches.apply(data / "include" / "flashinfer")
-    return toolchain.build("peer", architecture, f"-DFLASHINFER_DATA={data}")
+    return toolchain.build(
+        "peer", f"-DPEER_ARCHITECTURE={architecture}", f"-DFLASHINFER_DATA={data}"
+    )

@@ -264,8 +264,8 @@ void run(Case c, const std::string& skipped, int multiprocessors, bool sweep) {
 
 }  // namespace
 
-int main(int count, char** arguments) try {
-  const bool sweep = count > 1 && std::string(arguments[1]) == "--sweep";
+int run_driver(const std::vector<std::string>& arguments) try {
+  const bool sweep = !arguments.empty() && arguments[0] == "--sweep";
   cudaDeviceProp device;
   check(cudaGetDeviceProperties(&device, 0));
   std::printf("{\"card\": \"%s\"}\n", device.name);
@@ -275,6 +275,7 @@ int main(int count, char** arguments) try {
     std::getline(std::cin, skipped);
     run(c, skipped, device.multiProcessorCount, sweep);
   }
+  return 0;
 } catch (const std::exception& error) {
   watchdog::fail(error.what());
 }

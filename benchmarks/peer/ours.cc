@@ -1,6 +1,8 @@
 // Our kernels, launched as the FFI handler launches them.
+#include <algorithm>
 #include <memory>
 
+#include "../launches.h"
 #include "contender.h"
 #include "host/group.h"
 
@@ -13,12 +15,13 @@ std::unique_ptr<car::Group> group;
 
 car::Call call_of(const Case& c, const std::string& strategy, int rank) {
   const car::Exchange& exchange = car::exchange_named(strategy, false);
-  car::Call call{
-      .exchange = &exchange, .elements = int64_t(c.rows) * c.columns, .columns = c.columns};
+  car::Call call{.spec = {.world = c.world, .norm = true},
+                 .exchange = &exchange,
+                 .elements = int64_t(c.rows) * c.columns,
+                 .columns = c.columns};
   car::Params& p = call.params;
   const Tensors& t = c.ranks[rank];
-  p.options.norm = true;
-  p.options.eps = kEps;
+  p.eps = kEps;
   p.x = {t.x};
   p.residual = {c.pattern == "in_place" ? t.out_residual : t.residual};
   p.weight = {t.weight};
@@ -26,12 +29,12 @@ car::Call call_of(const Case& c, const std::string& strategy, int rank) {
   if (c.pattern != "fp8" && c.pattern != "nvfp4") {
     p.out_norm = {t.out};
   } else {
-    p.options.quant = c.pattern == "fp8" ? car::Quant::kFp8 : car::Quant::kNvFp4;
+    call.spec.quant = c.pattern == "fp8" ? car::Quant::kFp8 : car::Quant::kNvFp4;
     p.scale = {t.scale};
     p.out_quant = {t.out};
   }
   if (c.pattern == "nvfp4") {
-    p.full_options.quant_block = 16;
+    call.spec.quant_block = 16;
     p.out_scales = {t.out_scales};
   }
   group->address(p.peers, rank, exchange);
@@ -57,7 +60,6 @@ std::vector<Contender> our_contenders(const Case& c, int multiprocessors, bool s
   static void* const memory = [] {
     void* base;
     check(cudaMalloc(&base, size_t(kMostRanks) * kWorkspaceBytes));
-    car::runtime::load(car::all_kernels());
     return base;
   }();
   car::Limits limits{multiprocessors / c.world, true, false};
@@ -65,6 +67,7 @@ std::vector<Contender> our_contenders(const Case& c, int multiprocessors, bool s
   for (int rank = 0; rank < c.world; ++rank) group->reset(rank, 0, 1.0);
 
   std::vector<Contender> found;
+  std::vector<car::Launch> planned;
   auto add = [&](const std::string& strategy, std::optional<car::Shape> shape, bool pdl) {
     limits.dependent_launch = pdl;
     const bool chosen = strategy == c.exchange && !shape;
@@ -79,27 +82,24 @@ std::vector<Contender> our_contenders(const Case& c, int multiprocessors, bool s
       return;  // no kernel has this shape
     }
     const car::runtime::Grid& grid = launches[0][0].grid();
-    std::string setting = std::to_string(grid.cluster) + "x" + std::to_string(grid.threads);
-    if (shape) setting += "x" + std::to_string(shape->vectors);
+    const std::string setting = shape_in_words(launches[0][0].spec());
+    if (shape && std::ranges::count(found, setting, &Contender::setting)) return;
+    planned.push_back(launches[0][0]);
     found.push_back({chosen ? "ours" : "swept", strategy, setting, pdl, grid.blocks,
                      [launches, turn = size_t{0}](int rank, cudaStream_t stream) mutable {
                        launches[rank][turn++ % launches[rank].size()].run(stream);
                      }});
   };
-  std::vector<std::optional<car::Shape>> shapes = {std::nullopt};
-  for (int vectors : {1, 2, 4}) {
-    for (int cluster : {1, 2, 4, 8}) {
-      if (sweep) shapes.push_back(car::Shape{vectors, cluster});
-    }
-  }
-  for (const auto& shape : shapes) {
+  for (const auto& shape : shapes_to_time(sweep)) {
     add(c.exchange, shape, false);
     // A larger call fills the GPU, so a kernel that started early would keep another rank's out.
-    if (c.world == 1 || (c.exchange == "one_shot" && c.is_small())) add(c.exchange, shape, true);
+    if (!shape && (c.world == 1 || (c.exchange == "one_shot" && c.is_small())))
+      add(c.exchange, shape, true);
   }
   // This shows whether a loss is the kernel's or the planner's.
   if (c.world > 1 && c.rivals == "any" && !c.is_small()) {
     add(c.exchange == "one_shot" ? "two_shot" : "one_shot", std::nullopt, false);
   }
+  load_all(planned);
   return found;
 }

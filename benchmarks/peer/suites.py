@@ -4,6 +4,9 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from jax_custom_ar._planner._strategies import Request, choose
+from jax_custom_ar._planner._topology import Topology
+
 _WORLDS = (2, 4, 8)
 _USUAL_COLUMNS = (8192, 4096)
 
@@ -53,16 +56,12 @@ def local() -> Iterator[Case]:
 
 
 def serving() -> Iterator[Case]:
-    """What an untuned `auto` picks on a node of H100s. The cases likeliest to hang come last."""
-    # The other suites run where JAX is not installed.
-    from jax_custom_ar._planner._strategies import Request, choose
-    from jax_custom_ar._planner._topology import Topology
-
+    """The exchanges planned for a node of H100s. The cases likeliest to hang come last."""
     for rows, columns, world in itertools.product(
         (16, 32, 64, 128, 256), sorted(_USUAL_COLUMNS), _WORLDS
     ):
         node = Topology(world, "nvswitch", card="NVIDIA H100")
-        choice = choose(node, Request(rows=rows, columns=columns, world=world))
+        choice = choose(node, Request("deterministic", rows=rows, columns=columns, world=world))
         yield Case(choice.exchange.id, "norm", world, rows, columns)
 
 

@@ -29,24 +29,13 @@ void require_within(const char* name, int64_t value, int64_t least, int64_t most
                               std::to_string(least) + " to " + std::to_string(most));
 }
 
-AttributeReader::AttributeReader(Attributes attributes) : unread_(std::move(attributes)) {
-  version_ = take<int64_t>("version", std::nullopt, 1, "an int64");
-  if (version_ > kVersion) {
-    throw std::invalid_argument("this program uses version " + std::to_string(version_) +
-                                " of the custom call, and this library reads version " +
-                                std::to_string(kVersion) + "; upgrade jax_custom_ar");
-  }
-  require_within("version", version_, 1, kVersion);
-}
-
 template <class Value>
-Value AttributeReader::take(const char* name, const std::optional<Value>& otherwise, int since,
+Value AttributeReader::take(const char* name, const std::optional<Value>& otherwise,
                             const char* type) {
   const std::string what = std::string("the attribute ") + name;
   const auto given = unread_.extract(name);
   if (!given && otherwise) return *otherwise;
   if (!given) throw std::invalid_argument(what + " is missing");
-  require_version(since, what);
   const Value* value = std::get_if<Value>(&given.mapped());
   if (!value) throw std::invalid_argument(what + " is mistyped; it must be " + type);
   if (!otherwise || spelling(*value) != spelling(*otherwise)) {
@@ -57,33 +46,26 @@ Value AttributeReader::take(const char* name, const std::optional<Value>& otherw
 }
 
 int64_t AttributeReader::integer(const attribute::Integer& declared) {
-  const int64_t value = take(declared.name, declared.otherwise, declared.since, "an int64");
+  const int64_t value = take(declared.name, declared.otherwise, "an int64");
   require_within(declared.name, value, declared.least, declared.most);
   return value;
 }
 
 float AttributeReader::real(const attribute::Real& declared) {
-  return take<float>(declared.name, declared.otherwise, declared.since, "a float32");
+  return take<float>(declared.name, declared.otherwise, "a float32");
 }
 
 std::string AttributeReader::text(const attribute::Text& declared) {
   std::optional<std::string> otherwise;
   if (declared.otherwise) otherwise = declared.otherwise;
-  return take(declared.name, otherwise, declared.since, "a string");
+  return take(declared.name, otherwise, "a string");
 }
 
 int AttributeReader::choice(const attribute::Choice& declared) {
-  const std::string value = text({declared.name, declared.names.front(), declared.since});
+  const std::string value = text({declared.name, declared.names.front()});
   const auto found = std::ranges::find(declared.names, value);
   if (found != declared.names.end()) return found - declared.names.begin();
   throw std::invalid_argument(declared.name + (" is '" + value + "', which is unknown"));
-}
-
-void AttributeReader::require_version(int since, const std::string& what) const {
-  if (since <= version_) return;
-  throw std::invalid_argument(what + " needs version " + std::to_string(since) +
-                              " of the custom call, but this call states version " +
-                              std::to_string(version_));
 }
 
 void AttributeReader::require_all_read() const {

@@ -1,17 +1,44 @@
-// Reads a custom call's attributes, of any version up to ours.
+// Reads a custom call's attributes.
 #pragma once
 
+#include <cstdint>
 #include <map>
+#include <optional>
+#include <span>
 #include <string>
 #include <variant>
 
-#include "shared/attribute_kinds.h"
+// How an attribute is declared: its name, the value that it takes when absent, and what it may be.
+namespace car::attribute {
+
+// An int64.
+struct Integer {
+  const char* name;
+  std::optional<int64_t> otherwise;  // it is required if this is empty
+  int64_t least = 0, most = 1;
+};
+
+// A float32.
+struct Real {
+  const char* name;
+  float otherwise;
+};
+
+// A string.
+struct Text {
+  const char* name;
+  const char* otherwise;  // it is required if this is null
+};
+
+// A string that stands for an enumerator. `names` are in the enum's order, the default first.
+struct Choice {
+  const char* name;
+  std::span<const char* const> names;
+};
+
+}  // namespace car::attribute
 
 namespace car::binding {
-
-// Stored programs outlive the library. So a new version only adds attributes and roles, and a call
-// that lacks them means what it always did.
-constexpr int kVersion = 3;
 
 // By name. std::monostate stands for any type that no attribute has.
 using Attributes = std::map<std::string, std::variant<std::monostate, int64_t, float, std::string>>;
@@ -22,16 +49,15 @@ void require_within(const char* name, int64_t value, int64_t least, int64_t most
 
 class AttributeReader {
  public:
-  explicit AttributeReader(Attributes attributes);
+  explicit AttributeReader(Attributes attributes) : unread_(std::move(attributes)) {}
 
   // Each attribute is read once.
   int64_t integer(const attribute::Integer& declared);
+  bool flag(const char* name) { return integer({.name = name, .otherwise = 0}); }
   float real(const attribute::Real& declared);
   std::string text(const attribute::Text& declared);
   int choice(const attribute::Choice& declared);
 
-  // Refuses `what` if the call states a version that is older.
-  void require_version(int since, const std::string& what) const;
   void require_all_read() const;
 
   // A hash of the names and values that were read. Defaults are left out, so that it is the same
@@ -40,10 +66,9 @@ class AttributeReader {
 
  private:
   template <class Value>
-  Value take(const char* name, const std::optional<Value>& otherwise, int since, const char* type);
+  Value take(const char* name, const std::optional<Value>& otherwise, const char* type);
 
   Attributes unread_;
-  int64_t version_ = kVersion;
   uint64_t identity_ = 0xCBF29CE484222325;
 };
 

@@ -39,8 +39,9 @@ std::span<const char> Buffers::bytes(const Role& role) const {
   return {b.data, size_t(b.count * bits_of(b.element) / 8)};
 }
 
-Tensor Buffers::floats(const Role& role, Dtype dtype, int64_t count, bool& is_float) const {
-  is_float = element(role) == Element::kFloat32;
+Tensor Buffers::floats(const Role& role, Dtype dtype, int64_t count, Stored& stored) const {
+  const bool is_float = element(role) == Element::kFloat32;
+  stored = is_float && dtype != Dtype::kFloat32 ? Stored::kWider : Stored::kAsX;
   return tensor(role, is_float ? Element::kFloat32 : element_of(dtype), count);
 }
 

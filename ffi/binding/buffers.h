@@ -24,6 +24,9 @@ enum class Element {
 // The two enums start alike.
 constexpr Element element_of(Dtype dtype) { return Element(dtype); }
 
+// The address of a buffer that has none: it is empty, or its program has yet to run.
+inline char* const kNowhere = reinterpret_cast<char*>(256);
+
 struct Buffer {
   char* data;
   Element element;
@@ -44,7 +47,7 @@ class Buffers {
 
   Tensor tensor(const Role& role, Element wanted, int64_t count, int alignment = 0) const;
   // An operand of `dtype`, or of float32.
-  Tensor floats(const Role& role, Dtype dtype, int64_t count, bool& is_float) const;
+  Tensor floats(const Role& role, Dtype dtype, int64_t count, Stored& stored) const;
   // All of an operand, of any size and known dtype.
   std::span<const char> bytes(const Role& role) const;
 

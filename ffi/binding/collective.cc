@@ -12,12 +12,12 @@ Collective::Collective(AttributeReader& read, Roles& roles) {
   plan_.world = read.integer({.name = "world", .otherwise = 1, .least = 1, .most = kMaxWorld});
   plan_.ranks = read.integer({.name = "ranks", .otherwise = 1, .least = 1, .most = kMaxWorld});
   second_island_ =
-      read.integer({.name = "second_island", .otherwise = 0, .most = (1 << kMaxWorld) - 1});
+      read.integer({.name = "second_island", .otherwise = 0, .most = (1 << kMaxIslandsWorld) - 1});
   static constexpr const char* kHalfNames[] = {"both", "scatter", "gather"};
-  halves_ = Halves(read.choice({.name = "halves", .names = kHalfNames, .since = 2}));
-  run_rows_ = read.integer({.name = "run_rows", .otherwise = 0, .most = INT32_MAX, .since = 2});
+  halves_ = Halves(read.choice({.name = "halves", .names = kHalfNames}));
+  run_rows_ = read.integer({.name = "run_rows", .otherwise = 0, .most = INT32_MAX});
   partition_ = roles.operand("partition");
-  ticket_ = starts() ? roles.result("ticket", /*since=*/2) : roles.operand("ticket", /*since=*/2);
+  ticket_ = starts() ? roles.result("ticket") : roles.operand("ticket");
 }
 
 void Collective::check() const {
@@ -25,6 +25,7 @@ void Collective::check() const {
   const int world = plan_.world;
   require_within("world", world, exchange.local ? 1 : 2, exchange.local ? 1 : kMaxWorld);
   require(plan_.ranks == 1 || plan_.ranks == world, "ranks must be 1 or world");
+  if (exchange.islands) require_within("world", world, 2, kMaxIslandsWorld);
   require_within("second_island", second_island_, 0, exchange.islands ? (1 << world) - 1 : 0);
   require(!exchange.islands || (world >= 4 && 2 * std::popcount(second_island_) == world),
           "second_island must hold half of at least four ranks");
@@ -39,20 +40,19 @@ void Collective::check() const {
 void Collective::bind(const Buffers& buffers, Call& call) const {
   call.exchange = plan_.exchange;
   call.ranks = plan_.ranks;
-  call.params.halves = halves_;
+  call.spec.halves = halves_;
   call.params.run_rows = run_rows_;
   if (halves_ != Halves::kBoth) {
     const int64_t turn = int64_t(plan_.world) * std::max(run_rows_, 1u);
     require(call.columns && call.elements / call.columns % turn == 0,
             "the ranks must have equal shares of the rows, in whole runs");
   }
-  require(!ticket_ || (call.columns && call.params.source == SourceKind::kPlain),
+  require(!ticket_ || (call.columns && call.spec.source == SourceKind::kPlain),
           "a start or a finish takes plain rows");
   call.params.ticket = buffers.tensor(ticket_, Element::kUint32, 1);
-  Peers& peers = call.params.peers;
-  peers.world = plan_.world;
-  set_islands(peers, second_island_);
-  peers.partition =
+  call.spec.world = plan_.world;
+  if (second_island_) call.params.islands = islands_of(plan_.world, second_island_);
+  call.params.peers.partition =
       reinterpret_cast<const uint32_t*>(buffers.tensor(partition_, Element::kUint32, 1).data);
 }
 

@@ -4,12 +4,12 @@ namespace car::binding {
 
 CustomCall::CustomCall(AttributeReader& read, Roles&& roles)
     : collective_(read, roles),
-      program_(read.text({.name = "program", .otherwise = "", .since = 3})),
+      program_(read.text({.name = "program", .otherwise = ""})),
       description_(read.text({.name = "call", .otherwise = "an unnamed call"})),
       operands_(roles.operands()),
       buffers_(roles.buffers()) {
   if (!program_.empty()) description_ += " in " + program_;
-  const std::string sizes = read.text({.name = "leaves", .otherwise = "", .since = 2});
+  const std::string sizes = read.text({.name = "leaves", .otherwise = ""});
   if (sizes.empty()) {
     source_.emplace(read, roles);
     if (!collective_.starts()) epilogue_.emplace(read, roles, source_->columns());
@@ -34,6 +34,8 @@ Call CustomCall::bind(std::span<const Buffer> given, size_t operands) const {
           "the call's buffers are not those that its attributes list");
   const Buffers buffers(given, plan().ranks);
   Call call{.identity = identity_, .program = program_};
+  if (leaves_) leaves_->options().bind(call);
+  if (epilogue_) epilogue_->options().bind(call);
   if (source_) source_->bind(buffers, call, shares());
   collective_.bind(buffers, call);
   if (leaves_) leaves_->bind(buffers, call);

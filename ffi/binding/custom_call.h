@@ -7,6 +7,7 @@
 #include "binding/collective.h"
 #include "binding/epilogue.h"
 #include "binding/leaves.h"
+#include "binding/migration.h"
 #include "binding/products.h"
 #include "binding/source.h"
 
@@ -16,7 +17,8 @@ class CustomCall {
  public:
   static constexpr size_t kMaxBuffers = 3 * kMaxLeaves + 1;
 
-  explicit CustomCall(Attributes attributes) : CustomCall(AttributeReader(std::move(attributes))) {}
+  explicit CustomCall(Attributes attributes)
+      : CustomCall(AttributeReader(migrated(std::move(attributes)))) {}
 
   // `buffers` are the operands, then the results. The group's part of `peers` is left unset.
   Call bind(std::span<const Buffer> buffers, size_t operands) const;

@@ -7,6 +7,10 @@
 namespace car::binding {
 namespace {
 
+constexpr const char* kQuantNames[] = {"none",  "fp8",   "dynamic_fp8", "mxfp8",
+                                       "nvfp4", "mxfp4", "dynamic_int8"};
+constexpr const char* kTileNames[] = {"none", "swizzled_8x4", "column_major", "packed"};
+
 // The columns that share a scale, or 0 if the format leaves that open.
 int fixed_block(Quant quant) {
   return quant == Quant::kNvFp4 ? 16 : quant == Quant::kMxFp8 || quant == Quant::kMxFp4 ? 32 : 0;
@@ -18,17 +22,43 @@ int64_t usual_block(Quant quant, int64_t columns) {
 
 }  // namespace
 
-Epilogue::Epilogue(AttributeReader& read, Roles& roles, int64_t columns) : columns_(columns) {
-  options_.read(read);
-  full_options_.read(read, usual_block(options_.quant, columns));
-  rare_.read(read);
-  if (options_.quant > Quant::kNvFp4) read.require_version(2, kQuantNames[int(options_.quant)]);
+Options::Options(AttributeReader& read) {
+  eps = read.real({.name = "eps", .otherwise = 1e-6f});
+  weight_offset = read.real({.name = "weight_offset", .otherwise = 0});
+  spec.round_before_weight = read.flag("round_before_weight");
+  spec.swizzled = read.flag("swizzled");
+  spec.quant = Quant(read.choice({.name = "quant", .names = kQuantNames}));
+}
+
+void Options::bind(Call& call) const {
+  call.spec = spec;
+  call.params.eps = eps;
+  call.params.weight_offset = weight_offset;
+  call.params.min_scale = min_scale;
+  call.params.max_abs = max_abs;
+}
+
+Epilogue::Epilogue(AttributeReader& read, Roles& roles, int64_t columns)
+    : columns_(columns), options_(read) {
+  Spec& s = options_.spec;
+  s.quant_block = read.integer(
+      {.name = "quant_block", .otherwise = usual_block(s.quant, columns), .most = kMaxColumns});
+  s.wide_norm = read.flag("wide_norm");
+  options_.min_scale = read.real({.name = "min_scale", .otherwise = 0});
+  options_.max_abs = read.real({.name = "max_abs", .otherwise = FLT_MAX});
+  s.has_min_scale = options_.min_scale != 0;
+  s.has_max_abs = options_.max_abs != FLT_MAX;
+  s.power_of_two = read.flag("power_of_two");
+  s.tiles = Tiles(read.choice({.name = "tiles", .names = kTileNames}));
+  s.pre_norm = read.flag("pre_norm");
+  s.subtract_mean = read.flag("subtract_mean");
+  s.norm_before_rounding = read.flag("norm_before_rounding");
   bias_ = roles.operand("bias");
   pre_weight_ = roles.operand("pre_weight");
   residual_ = roles.operand("residual");
   weight_ = roles.operand("weight");
-  norm_bias_ = roles.operand("norm_bias", /*since=*/2);
-  eps_ = roles.operand("eps", /*since=*/2);
+  norm_bias_ = roles.operand("norm_bias");
+  eps_ = roles.operand("eps");
   scale_ = roles.operand("scale");
   out_sum_ = roles.result("sum");
   out_norm_ = roles.result("norm");
@@ -36,14 +66,14 @@ Epilogue::Epilogue(AttributeReader& read, Roles& roles, int64_t columns) : colum
   out_quant_ = roles.result("quant");
   out_scales_ = roles.result("scales");
   scratch_ = roles.result("scratch");
-  input_ = roles.operand("norm_input", /*since=*/2);
-  out_weight_ = roles.result("weight_total", /*since=*/2);
-  out_bias_ = roles.result("bias_total", /*since=*/2);
-  options_.norm = !out_sum_;
+  input_ = roles.operand("norm_input");
+  out_weight_ = roles.result("weight_total");
+  out_bias_ = roles.result("bias_total");
+  s.norm = !out_sum_;
 }
 
 bool Epilogue::has_rare_norm() const {
-  return norm_bias_ || rare_.pre_norm || rare_.subtract_mean || rare_.norm_before_rounding;
+  return norm_bias_ || spec().pre_norm || spec().subtract_mean || spec().norm_before_rounding;
 }
 
 void Epilogue::check(const Exchange& exchange, Halves halves) const {
@@ -51,7 +81,7 @@ void Epilogue::check(const Exchange& exchange, Halves halves) const {
   require(!exchange.squares, "the exchange squares goes with leaves");
   require(input_ || !(out_weight_ || out_bias_), "totals go with norm_input");
   if (input_) check_backward(exchange);
-  if (options_.norm) {
+  if (spec().norm) {
     require(columns_ > 0, "a norm needs columns; only a plain sum may leave it 0");
     require(out_residual_ || !(residual_ || sharded), "the result residual is missing");
     require(scratch_ || columns_ <= kSharedRowColumns, "rows this wide need scratch");
@@ -60,10 +90,10 @@ void Epilogue::check(const Exchange& exchange, Halves halves) const {
                              out_residual_, out_quant_, out_scales_}) {
       require(!role, "a plain sum takes no operand or result of the norm");
     }
-    require(options_.quant == Quant::kNone && !sharded,
+    require(spec().quant == Quant::kNone && !sharded,
             "a plain sum is neither quantised nor sharded");
     require(!has_rare_norm(), "a plain sum takes no option of the norm");
-    require(!full_options_.wide_norm, "wide_norm goes with a norm, and not with a plain sum");
+    require(!spec().wide_norm, "wide_norm goes with a norm, and not with a plain sum");
   }
   check_quantiser();
 }
@@ -75,58 +105,54 @@ void Epilogue::check_backward(const Exchange& exchange) const {
   require(!has_rare_norm(), "a backward call is that of a plain RMSNorm");
   require(bool(out_residual_), "the result residual is missing");
   require(scratch_ || !(out_weight_ || out_bias_), "totals need scratch");
-  const auto pass = [](const Kernel& kernel) { return kernel.key.pass; };
-  require(!exchange.multicast && std::ranges::count(exchange.kernels, Pass::kBackward, pass),
-          "this exchange has no backward kernels");
+  require(exchange.gradients, "this exchange has no backward kernels");
 }
 
 void Epilogue::check_quantiser() const {
-  const Quant quant = options_.quant;
+  const Quant quant = spec().quant;
   const bool quantises = quant != Quant::kNone;
-  const uint32_t block = full_options_.quant_block, fixed = fixed_block(quant);
+  const uint32_t block = spec().quant_block, fixed = fixed_block(quant);
   require_within("quant_block", block, quantises, columns_);
-  require_within("swizzled", options_.swizzled, 0, fixed != 0);
+  require_within("swizzled", spec().swizzled, 0, fixed != 0);
   require(bool(scale_) == (quant == Quant::kFp8 || quant == Quant::kNvFp4),
           "scale goes with fp8 and nvfp4");
   require(bool(out_quant_) == quantises, "the result quant goes with a quantiser");
   require(bool(out_scales_) == (quantises && quant != Quant::kFp8), "scales does not suit quant");
   require(!fixed || (block == fixed && columns_ % fixed == 0),
           "quant_block must be the format's, and divide columns");
-  const Tiles tiles = rare_.tiles;
-  const bool suits = tiles == Tiles::kEightRows ? fixed && !options_.swizzled : is_dynamic(quant);
+  const Tiles tiles = spec().tiles;
+  const bool suits = tiles == Tiles::kEightRows ? fixed && !spec().swizzled : spec().dynamic();
   require(tiles == Tiles::kNone || suits, "tiles does not suit quant");
-  require(tiles != Tiles::kPacked || rare_.power_of_two, "packed scales need power_of_two");
-  require(is_dynamic(quant) || !rare_.changes_scales(),
+  require(tiles != Tiles::kPacked || spec().power_of_two, "packed scales need power_of_two");
+  require(spec().dynamic() || !(spec().has_min_scale || spec().has_max_abs || spec().power_of_two),
           "min_scale, max_abs and power_of_two go with a dynamic quantiser");
-  require(rare_.min_scale >= 0 && rare_.min_scale <= 1 && rare_.max_abs > 0,
+  require(options_.min_scale >= 0 && options_.min_scale <= 1 && options_.max_abs > 0,
           "min_scale must be 0 to 1, and max_abs positive");
 }
 
 void Epilogue::bind(const Buffers& buffers, Call& call) const {
   Params& p = call.params;
-  p.options = options_;
-  p.full_options = full_options_;
-  const Element dtype = element_of(call.dtype);
-  p.rare = rare_;
-  const int64_t given = call.elements / (p.halves == Halves::kScatter ? p.peers.world : 1);
-  if (!options_.norm) {
+  Spec& s = call.spec;
+  const Element dtype = element_of(call.spec.dtype);
+  const int64_t given = call.elements / (s.halves == Halves::kScatter ? s.world : 1);
+  if (!spec().norm) {
     p.out_residual = buffers.tensor(out_sum_, dtype, given);
-    if (p.halves == Halves::kGather) p.out_norm = p.out_residual;  // which is what travels
+    if (s.halves == Halves::kGather) p.out_norm = p.out_residual;  // which is what travels
     return;
   }
   const int64_t rows = call.elements / columns_;
-  const int64_t kept = (call.exchange->sharded ? ceil_div(rows, p.peers.world) : rows) * columns_;
-  p.bias = buffers.floats(bias_, call.dtype, columns_, p.float_bias);
-  p.pre_weight = buffers.floats(pre_weight_, call.dtype, columns_, p.float_pre_weight);
-  p.weight = buffers.floats(weight_, call.dtype, columns_, p.float_weight);
-  p.norm_bias = buffers.floats(norm_bias_, call.dtype, columns_, p.float_norm_bias);
-  p.eps = buffers.tensor(eps_, Element::kFloat32, 1);
-  p.residual = buffers.floats(residual_, call.dtype, kept, p.float_residual);
+  const int64_t kept = (call.exchange->sharded ? ceil_div(rows, s.world) : rows) * columns_;
+  p.bias = buffers.floats(bias_, call.spec.dtype, columns_, s.bias);
+  p.pre_weight = buffers.floats(pre_weight_, call.spec.dtype, columns_, s.pre_weight);
+  p.weight = buffers.floats(weight_, call.spec.dtype, columns_, s.weight);
+  p.norm_bias = buffers.floats(norm_bias_, call.spec.dtype, columns_, s.norm_bias);
+  p.eps_operand = buffers.tensor(eps_, Element::kFloat32, 1);
+  p.residual = buffers.floats(residual_, call.spec.dtype, kept, s.residual);
   if (input_) return bind_backward(buffers, call);
+  s.out_residual = s.residual;
   p.out_residual =
-      buffers.tensor(out_residual_, p.float_residual ? Element::kFloat32 : dtype, kept);
-  p.out_norm =
-      buffers.tensor(out_norm_, full_options_.wide_norm ? Element::kFloat32 : dtype, given);
+      buffers.tensor(out_residual_, residual_ ? buffers.element(residual_) : dtype, kept);
+  p.out_norm = buffers.tensor(out_norm_, spec().wide_norm ? Element::kFloat32 : dtype, given);
   bind_quantiser(buffers, call, given / columns_);
   if (scratch_) {
     const int64_t row = round_up(columns_, 8);
@@ -138,13 +164,12 @@ void Epilogue::bind(const Buffers& buffers, Call& call) const {
 void Epilogue::bind_backward(const Buffers& buffers, Call& call) const {
   using enum Element;
   Params& p = call.params;
-  call.pass = Pass::kBackward;
-  p.backward.input = buffers.floats(input_, call.dtype, call.elements, p.float_residual);
+  p.backward.input = buffers.floats(input_, call.spec.dtype, call.elements, call.spec.out_residual);
   p.residual = buffers.tensor(residual_, buffers.element(input_), call.elements);
   p.out_residual = buffers.tensor(out_residual_, buffers.element(input_), call.elements);
   p.backward.out_weight = buffers.tensor(out_weight_, kFloat32, columns_, kWordBytes);
   p.backward.out_bias = buffers.tensor(out_bias_, kFloat32, columns_, kWordBytes);
-  if (const int64_t row = p.backward.totals() * columns_) {
+  if (const int64_t row = (bool(out_weight_) + bool(out_bias_)) * columns_) {
     call.scratch_rows = std::clamp<int64_t>(buffers.count(scratch_) / row, 1, INT32_MAX);
     p.scratch = buffers.tensor(scratch_, kFloat32, call.scratch_rows * row, kWordBytes);
   }
@@ -153,17 +178,16 @@ void Epilogue::bind_backward(const Buffers& buffers, Call& call) const {
 void Epilogue::bind_quantiser(const Buffers& buffers, Call& call, int64_t rows) const {
   using enum Element;
   Params& p = call.params;
-  const Quant quant = options_.quant;
-  const Tiles tiles = rare_.tiles;
-  p.rare_scales = quant > Quant::kNvFp4 || tiles != Tiles::kNone || rare_.changes_scales();
+  const Quant quant = spec().quant;
+  const Tiles tiles = spec().tiles;
   p.scale = buffers.tensor(scale_, kFloat32, 1);
-  const Element code = is_fp4(quant) ? kE2m1 : quant == Quant::kDynamicInt8 ? kInt8 : kE4m3;
+  const Element code = spec().fp4() ? kE2m1 : quant == Quant::kDynamicInt8 ? kInt8 : kE4m3;
   p.out_quant = buffers.tensor(out_quant_, code, rows * columns_);
   if (!out_scales_) return;
-  Element scale = quant == Quant::kNvFp4 ? kE4m3 : is_dynamic(quant) ? kFloat32 : kE8m0;
-  int64_t blocks = ceil_div(columns_, full_options_.quant_block);
-  if (options_.swizzled || tiles == Tiles::kEightRows) {
-    rows = round_up(rows, options_.swizzled ? 128 : 8);
+  Element scale = quant == Quant::kNvFp4 ? kE4m3 : spec().dynamic() ? kFloat32 : kE8m0;
+  int64_t blocks = ceil_div(columns_, spec().quant_block);
+  if (spec().swizzled || tiles == Tiles::kEightRows) {
+    rows = round_up(rows, spec().swizzled ? 128 : 8);
     blocks = round_up(blocks, 4);
   } else if (tiles != Tiles::kNone) {
     rows = round_up(rows, 4);
@@ -172,7 +196,7 @@ void Epilogue::bind_quantiser(const Buffers& buffers, Call& call, int64_t rows) 
     scale = kInt32;
     blocks = ceil_div(blocks, 4);
   }
-  const int alignment = options_.swizzled ? kWordBytes : tiles != Tiles::kNone ? 4 : 0;
+  const int alignment = spec().swizzled ? kWordBytes : tiles != Tiles::kNone ? 4 : 0;
   p.out_scales = buffers.tensor(out_scales_, scale, rows * blocks, alignment);
 }
 

@@ -6,6 +6,7 @@
 #include <stdexcept>
 
 #include "binding/custom_call.h"
+#include "binding/python.h"
 #include "host/call_site.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -16,18 +17,6 @@ namespace ffi = xla::ffi;
 
 using binding::Buffer;
 using binding::CustomCall;
-
-// What XLA keeps for each custom call of a compiled program.
-struct SiteState {
-  explicit SiteState(binding::Attributes attributes)
-      : call(std::move(attributes)), site(call.plan(), call.description()) {}
-
-  const CustomCall call;
-  CallSite site;
-  static ffi::TypeId id;
-};
-
-ffi::TypeId SiteState::id = {};
 
 struct MeetingState {
   explicit MeetingState(Plan plan) : site(std::move(plan), "a meeting") {}
@@ -68,40 +57,66 @@ Buffer buffer_of(const ffi::AnyBuffer& buffer) {
                                          ffi::S32,       ffi::U32,      ffi::F8E4M3FN,
                                          ffi::F8E8M0FNU, ffi::F4E2M1FN, ffi::S8};
   const auto element = std::ranges::find(kElements, buffer.element_type()) - kElements;
-  return {static_cast<char*>(buffer.untyped_data()), binding::Element(element),
+  char* data = static_cast<char*>(buffer.untyped_data());
+  return {data ? data : binding::kNowhere, binding::Element(element),
           int64_t(buffer.element_count())};
 }
 
-ffi::ErrorOr<std::unique_ptr<SiteState>> instantiate(ffi::RemainingArgs, ffi::RemainingRets,
+Call bound(const CustomCall& call, ffi::RemainingArgs operands, ffi::RemainingRets results) {
+  std::array<Buffer, CustomCall::kMaxBuffers> buffers;
+  const size_t count = operands.size() + results.size();
+  if (count > buffers.size()) throw std::invalid_argument("the call has too many buffers");
+  for (size_t i = 0; i < operands.size(); ++i) {
+    buffers[i] = buffer_of(operands.get<ffi::AnyBuffer>(i).value());
+  }
+  for (size_t i = 0; i < results.size(); ++i) {
+    buffers[operands.size() + i] = buffer_of(*results.get<ffi::AnyBuffer>(i).value());
+  }
+  return call.bind(std::span(buffers).first(count), operands.size());
+}
+
+// What XLA keeps for each custom call of a compiled program. Not every backend shows it the
+// buffers.
+struct SiteState {
+  SiteState(binding::Attributes attributes, ffi::RemainingArgs operands, ffi::RemainingRets results)
+      : call(std::move(attributes)),
+        site(call.plan(), call.description(),
+             results.size() ? std::optional(bound(call, operands, results)) : std::nullopt) {}
+
+  const CustomCall call;
+  CallSite site;
+  static ffi::TypeId id;
+};
+
+ffi::TypeId SiteState::id = {};
+
+ffi::ErrorOr<std::unique_ptr<SiteState>> instantiate(ffi::RemainingArgs operands,
+                                                     ffi::RemainingRets results,
                                                      ffi::Dictionary attributes) {
   std::unique_ptr<SiteState> state;
-  const ffi::Error error =
-      guarded([&] { state = std::make_unique<SiteState>(attributes_of(attributes)); });
+  const ffi::Error error = guarded([&] {
+    state = std::make_unique<SiteState>(attributes_of(attributes), operands, results);
+    if (!state->call.plan().exchange->local) binding::check_program();
+  });
   if (error.failure()) return ffi::Unexpected(error);
   return state;
 }
 
-ffi::Error initialize(SiteState* state, int32_t ordinal, ffi::RunId run, ffi::RemainingArgs,
-                      ffi::RemainingRets, ffi::Dictionary) {
-  return guarded([&] { state->site.enter_run(ordinal, run.run_id); });
+ffi::Error initialize(SiteState* state, int32_t ordinal, ffi::RunId run,
+                      ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary) {
+  return guarded([&] {
+    state->site.enter_run(ordinal, run.run_id,
+                          [&] { return bound(state->call, operands, results); });
+  });
 }
 
 ffi::Error execute(SiteState* state, int32_t ordinal, ffi::RunId run, ffi::Context context,
                    ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary) {
   return guarded([&] {
-    std::array<Buffer, CustomCall::kMaxBuffers> buffers;
-    const size_t count = operands.size() + results.size();
-    if (count > buffers.size()) throw std::invalid_argument("the call has too many buffers");
-    for (size_t i = 0; i < operands.size(); ++i) {
-      buffers[i] = buffer_of(operands.get<ffi::AnyBuffer>(i).value());
-    }
-    for (size_t i = 0; i < results.size(); ++i) {
-      buffers[operands.size() + i] = buffer_of(*results.get<ffi::AnyBuffer>(i).value());
-    }
-    const Call call = state->call.bind(std::span(buffers).first(count), operands.size());
     // The CPU, on which the tests also run these handlers, has no stream.
     auto stream = context.get<ffi::PlatformStream<void*>>();
-    state->site.execute(ordinal, run.run_id, call, stream.has_value() ? *stream : state);
+    state->site.execute(ordinal, run.run_id, bound(state->call, operands, results),
+                        stream.has_value() ? *stream : state);
   });
 }
 

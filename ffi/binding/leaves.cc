@@ -5,10 +5,9 @@
 
 namespace car::binding {
 
-Leaves::Leaves(AttributeReader& read, Roles& roles, const std::string& sizes) {
-  rows_ = read.integer({.name = "rows", .otherwise = 0, .most = INT32_MAX, .since = 2});
-  options_.read(read);
-  options_.norm = rows_ != 0;
+Leaves::Leaves(AttributeReader& read, Roles& roles, const std::string& sizes) : options_(read) {
+  rows_ = read.integer({.name = "rows", .otherwise = 0, .most = INT32_MAX});
+  options_.spec.norm = rows_ != 0;
   std::istringstream stream(sizes);
   for (int64_t columns; stream >> columns;) {
     require_within("a leaf's size", columns, 1, kMaxColumns);
@@ -21,26 +20,27 @@ Leaves::Leaves(AttributeReader& read, Roles& roles, const std::string& sizes) {
 }
 
 void Leaves::check(const Exchange& exchange) const {
-  const auto rows = [](const Kernel& kernel) { return kernel.key.rows; };
-  require(!exchange.multicast && std::ranges::count(exchange.kernels, Rows::kLeaves, rows),
-          "this exchange has no kernels for leaves");
-  require(exchange.squares == options_.norm, "rows goes with the exchange squares");
-  require(options_.quant == Quant::kNone && !options_.swizzled, "leaves are not quantised");
+  require(exchange.leaves, "this exchange has no kernels for leaves");
+  require(exchange.squares == options_.spec.norm, "rows goes with the exchange squares");
+  require(options_.spec.quant == Quant::kNone && !options_.spec.swizzled,
+          "leaves are not quantised");
   for (const One& leaf : leaves_) {
     require(leaf.x && leaf.out, "a leaf's x or out is missing");
-    require(options_.norm || !leaf.weight, "a plain sum takes no weight");
+    require(options_.spec.norm || !leaf.weight, "a plain sum takes no weight");
   }
 }
 
 void Leaves::bind(const Buffers& buffers, Call& call) const {
   const Element dtype = buffers.element(leaves_[0].x);
   require(dtype <= Element::kFloat32, "x0 must be bfloat16, float16 or float32");
-  call.dtype = Dtype(dtype);
+  call.spec.dtype = Dtype(dtype);
   call.leaf_rows = rows_;
-  call.params.options = options_;
-  call.params.float_weight = std::ranges::any_of(
+  const bool floats = std::ranges::any_of(
       leaves_, [&](const One& leaf) { return buffers.element(leaf.weight) == Element::kFloat32; });
-  const Element weight = call.params.float_weight ? Element::kFloat32 : dtype;
+  if (options_.spec.norm) {
+    call.spec.weight = floats && dtype != Element::kFloat32 ? Stored::kWider : Stored::kAsX;
+  }
+  const Element weight = floats ? Element::kFloat32 : dtype;
   auto data = [&](const Role& role, Element element, int64_t count) {
     require(!role || role.stacked || call.ranks == 1, "every operand of leaves must be stacked");
     return buffers.tensor(role, element, count).data;

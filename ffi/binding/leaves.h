@@ -2,8 +2,7 @@
 // "squares" normalised over all ranks' columns. Leaf i has the roles xi, weighti and outi.
 #pragma once
 
-#include "binding/buffers.h"
-#include "host/call.h"
+#include "binding/epilogue.h"
 
 namespace car::binding {
 
@@ -13,7 +12,8 @@ class Leaves {
   Leaves(AttributeReader& read, Roles& roles, const std::string& sizes);
 
   void check(const Exchange& exchange) const;
-  // After the collective.
+  const Options& options() const { return options_; }
+  // After its options and the collective.
   void bind(const Buffers& buffers, Call& call) const;
 
  private:
@@ -23,7 +23,7 @@ class Leaves {
   };
 
   int64_t rows_;  // 0 for flat leaves
-  CommonOptions options_;
+  Options options_;
   std::vector<One> leaves_;
 };
 

@@ -1,7 +1,10 @@
 // The Python module: handlers to register, and the state that `connect` sets up.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include <atomic>
@@ -9,6 +12,8 @@
 #include <cstdlib>
 
 #include "binding/handlers.h"
+#include "binding/preview.h"
+#include "binding/python.h"
 #include "host/registry.h"
 
 namespace nb = nanobind;
@@ -32,12 +37,33 @@ Group* make_group(uintptr_t base, uint32_t world, uint32_t size, int multiproces
 // Each member is (device ordinal, rank, partition id).
 void open(Group& group, const std::string& key,
           const std::vector<std::tuple<int, int, uint32_t>>& members) {
-  uint32_t local_ranks = 0;
+  RankSet local_ranks;
   for (auto [ordinal, rank, partition] : members) {
     registry::add(key, ordinal, {&group, rank, partition});
-    local_ranks |= 1 << rank;
+    local_ranks.set(rank);
   }
   group.open(local_ranks);
+}
+
+// Each buffer is (its place in binding::Element, its elements).
+std::vector<std::string> sources_of(binding::Attributes attributes,
+                                    const std::vector<std::pair<int, int64_t>>& types,
+                                    size_t operands, int architecture, int multiprocessors,
+                                    uint32_t workspace_bytes) {
+  std::vector<binding::Buffer> buffers;
+  for (auto [element, count] : types) {
+    buffers.push_back({binding::kNowhere, binding::Element(element), count});
+  }
+  const runtime::Device device{architecture, multiprocessors, architecture >= 90};
+  return binding::sources_of(std::move(attributes), buffers, operands, device, workspace_bytes);
+}
+
+std::vector<std::string> proof_sources(int world, bool stacked, const std::string& exchange,
+                                       int architecture, int multiprocessors,
+                                       uint32_t workspace_bytes) {
+  Call call = proof_call(world, stacked, exchange, binding::kNowhere, workspace_bytes);
+  const Limits limits{std::max(1, multiprocessors / call.ranks), architecture >= 90, false};
+  return {Launch(call, limits).kernels().front().source()};
 }
 
 std::atomic<bool> exit_must_fail = false;
@@ -60,7 +86,12 @@ NB_MODULE(_ffi, m) {
   on_exit(replace_success, nullptr);
   m.def("fail_at_exit", [] { exit_must_fail = true; });
 
-  m.attr("CUDA_VERSION") = runtime::cuda_version();
+  m.attr("JAXLIB") = CAR_JAXLIB;
+  m.def("headers", kernel_headers);
+  m.def("use_compiler", binding::use_compiler);
+  m.def("use_program_check", binding::use_program_check);
+  m.def("sources_of", sources_of);
+  m.def("proof_sources", proof_sources);
   m.def("handlers", [] {
     const Handlers h = handlers();
     return capsules(
@@ -78,8 +109,8 @@ NB_MODULE(_ffi, m) {
     const Handlers h = meeting_handlers();
     return capsules({{"type_id", h.site_type_id}, {"type_info", h.site_type_info}});
   });
-  // Returns whether the loaded kernels have clusters and dependent launch.
-  m.def("load_kernels", [](int ordinal) { return registry::device(ordinal).hopper; }, may_block);
+  // From now on, programs compile their kernels for this device. Its context must be current.
+  m.def("add_device", [](int ordinal) { registry::device(ordinal); }, may_block);
   m.def("has_products", [](int ordinal) { return registry::device(ordinal).products; }, may_block);
   m.def("synchronize", runtime::synchronize, may_block);
   m.def("refuse", registry::refuse);
@@ -91,6 +122,7 @@ NB_MODULE(_ffi, m) {
       .def("reset", &Group::reset, may_block)
       .def("set_timeout", &Group::set_timeout, may_block)
       .def("set_multicast", &Group::set_multicast)
+      .def("load_proofs", &Group::load_proofs, may_block)
       .def("start_proof", &Group::start_proof, may_block)
       .def("finish_proof", &Group::finish_proof, may_block)
       .def("epoch", &Group::epoch, may_block)

@@ -18,15 +18,14 @@ void add_weight(Product& product, Tensor values, Tensor out, int64_t columns, in
 }  // namespace
 
 Products::Products(AttributeReader& read, Roles& roles) {
-  w_transposed_ = read.integer({.name = "w_transposed", .otherwise = 0, .most = 1, .since = 2});
-  next_transposed_ =
-      read.integer({.name = "next_transposed", .otherwise = 0, .most = 1, .since = 2});
-  a_ = roles.operand("a", /*since=*/2);
-  w_ = roles.operand("w", /*since=*/2);
-  prefetch_ = roles.operand("prefetch", /*since=*/2);
+  w_transposed_ = read.integer({.name = "w_transposed", .otherwise = 0, .most = 1});
+  next_transposed_ = read.integer({.name = "next_transposed", .otherwise = 0, .most = 1});
+  a_ = roles.operand("a");
+  w_ = roles.operand("w");
+  prefetch_ = roles.operand("prefetch");
   for (int i = 0; i < kMaxProductWeights; ++i) {
-    const Next next{roles.operand("next_weight" + std::to_string(i), /*since=*/2),
-                    roles.result("product" + std::to_string(i), /*since=*/2)};
+    const Next next{roles.operand("next_weight" + std::to_string(i)),
+                    roles.result("product" + std::to_string(i))};
     require(bool(next.weight) == bool(next.out), "each next_weight goes with its product");
     if (next.weight) next_.push_back(next);
   }
@@ -41,16 +40,15 @@ void Products::check(const Role& x, const Exchange& exchange) const {
 
 void Products::bind(const Buffers& buffers, Call& call) const {
   const Params& p = call.params;
-  // x holds the place of a weight that was not found.
-  if (auto weight = buffers.bytes(prefetch_); weight.data() != p.x.data) call.next_weight = weight;
+  call.next_weight = buffers.bytes(prefetch_);
   if (!a_) return;
-  const bool norms = p.out_norm.data && !p.full_options.wide_norm;
-  require(call.element_bytes() == 2 && p.source == SourceKind::kPlain && norms,
+  const bool norms = p.out_norm.data && !call.spec.wide_norm;
+  require(call.element_bytes() == 2 && call.spec.source == SourceKind::kPlain && norms,
           "products go with a plain source and a norm, in bfloat16 or float16");
   const int64_t h = call.columns, rows = call.elements / h, depth = buffers.count(a_) / rows;
   require_within("a product's rows", rows, 1, kMaxProductRows);
   require_within("a product's depth", depth, 1, kMaxProductSize);
-  const Element dtype = element_of(call.dtype);
+  const Element dtype = element_of(call.spec.dtype);
   auto tensor = [&](const Role& role, int64_t count) {
     return buffers.tensor(role, dtype, count, kWordBytes);
   };

@@ -15,24 +15,23 @@ std::vector<std::string> words_of(const std::string& text) {
 
 }  // namespace
 
-Roles::Roles(AttributeReader& read) : read_(read) {
+Roles::Roles(AttributeReader& read) {
   const auto stacked = words_of(read.text({.name = "stacked", .otherwise = ""}));
   for (const std::string& name : words_of(read.text({.name = "operands"}))) {
     listed_.push_back({name, false, std::ranges::count(stacked, name) > 0});
   }
   operands_ = listed_.size();
-  const auto single = words_of(read.text({.name = "single", .otherwise = "", .since = 2}));
+  const auto single = words_of(read.text({.name = "single", .otherwise = ""}));
   for (const std::string& name : words_of(read.text({.name = "results"}))) {
     listed_.push_back({name, true, std::ranges::count(single, name) == 0});
   }
 }
 
-Role Roles::claim(Role role, int since) {
+Role Roles::claim(Role role) {
   for (size_t i = 0; i < listed_.size(); ++i) {
     Listed& listed = listed_[i];
     if (listed.name != role.name || listed.is_result != role.is_result) continue;
     if (role) throw std::invalid_argument(role.in_words() + " is listed twice");
-    read_.require_version(since, role.in_words());
     listed.claimed = true;
     role.index = i;
     role.stacked = listed.stacked;

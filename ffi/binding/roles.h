@@ -26,9 +26,9 @@ class Roles {
  public:
   explicit Roles(AttributeReader& read);
 
-  // A record claims each role that it knows. `since` is the first version that has it.
-  Role operand(const std::string& name, int since = 1) { return claim({name, false}, since); }
-  Role result(const std::string& name, int since = 1) { return claim({name, true}, since); }
+  // A record claims each role that it knows.
+  Role operand(const std::string& name) { return claim({name, false}); }
+  Role result(const std::string& name) { return claim({name, true}); }
   void require_all_claimed() const;
 
   size_t operands() const { return operands_; }
@@ -40,9 +40,8 @@ class Roles {
     bool is_result, stacked, claimed = false;
   };
 
-  Role claim(Role role, int since);
+  Role claim(Role role);
 
-  const AttributeReader& read_;
   std::vector<Listed> listed_;
   size_t operands_ = 0;
 };

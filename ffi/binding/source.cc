@@ -15,13 +15,13 @@ Source::Source(AttributeReader& read, Roles& roles) {
   elements_ = read.integer({.name = "elements", .least = 1, .most = kMaxElements});
   columns_ = read.integer({.name = "columns", .otherwise = 0, .most = kMaxColumns});
   x_ = roles.operand("x");
-  if (!x_) x_ = roles.result("x", /*since=*/2);  // where a product of the call's own leaves it
+  if (!x_) x_ = roles.result("x");  // where a product of the call's own leaves it
   weights_ = roles.operand("expert_weights");
   count_ = roles.operand("expert_count");
   indices_ = roles.operand("expert_indices");
   shared_ = roles.operand("shared");
-  bias_ = roles.operand("expert_bias", /*since=*/2);
-  ids_ = roles.operand("expert_ids", /*since=*/2);
+  bias_ = roles.operand("expert_bias");
+  ids_ = roles.operand("expert_ids");
 }
 
 void Source::check(int shares) const {
@@ -41,16 +41,16 @@ void Source::check(int shares) const {
 void Source::bind(const Buffers& buffers, Call& call, int shares) const {
   const Element dtype = buffers.element(x_);
   require(dtype <= Element::kFloat32, "x must be bfloat16, float16 or float32");
-  call.dtype = Dtype(dtype);
+  call.spec.dtype = Dtype(dtype);
   call.elements = elements_;
   call.columns = columns_;
-  call.params.source = kind_;
+  call.spec.source = kind_;
   if (kind_ != SourceKind::kPlain) return bind_experts(buffers, call);
   call.params.x = buffers.tensor(x_, dtype, elements_ / shares);
 }
 
 void Source::bind_experts(const Buffers& buffers, Call& call) const {
-  const Element dtype = element_of(call.dtype);
+  const Element dtype = element_of(call.spec.dtype);
   const bool gathers = kind_ == SourceKind::kExpertGather;
   const int64_t rows = elements_ / columns_, rows_of_x = buffers.count(x_) / columns_;
   const int64_t each = gathers ? columns_ : elements_, outputs = buffers.count(x_) / each;
@@ -58,17 +58,18 @@ void Source::bind_experts(const Buffers& buffers, Call& call) const {
   require(rows_of_x <= INT32_MAX && k <= INT32_MAX / 2, "there are too many experts");
   Experts& e = call.params.experts;
   e.rows = rows_of_x;
-  e.k = k;
+  call.spec.experts = k;
   call.params.x = buffers.tensor(x_, dtype, outputs * each);
   const int64_t weights = gathers ? k * rows : std::max(k * rows, buffers.count(weights_));
-  e.weights = buffers.floats(weights_, call.dtype, weights, e.float_weights);
+  e.weights = buffers.floats(weights_, call.spec.dtype, weights, call.spec.expert_weights);
   e.indices = buffers.tensor(indices_, Element::kInt32, k * rows);
   e.count = buffers.tensor(count_, Element::kInt32, 1);
   e.shared = buffers.tensor(shared_, dtype, elements_);
   const int64_t biases =
       gathers ? std::min<int64_t>(buffers.count(bias_) / columns_, INT32_MAX) : k;
-  call.params.expert_bias = {buffers.tensor(bias_, dtype, biases * columns_),
-                             buffers.tensor(ids_, Element::kInt32, k * rows), uint32_t(biases)};
+  e.bias = buffers.tensor(bias_, dtype, biases * columns_);
+  e.ids = buffers.tensor(ids_, Element::kInt32, k * rows);
+  e.bias_rows = biases;
 }
 
 }  // namespace car::binding

@@ -2,17 +2,13 @@
 // the device code on CPU threads.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
-#include <type_traits>
-
 #include "device/word.cuh"
 
 #define CAR_DEVICE __device__ __forceinline__
 #define CAR_COLD static __device__ __noinline__
-#define CAR_KERNEL(threads, blocks) __global__ __launch_bounds__(threads, blocks)
-#define CAR_CONSTANT __grid_constant__
+#define CAR_KERNEL(name, Parameters)       \
+  extern "C" __global__ __launch_bounds__( \
+      kSpec.threads, kResidentBlocks) void name(const __grid_constant__ Parameters p)
 #define CAR_UNROLL _Pragma("unroll")
 #define CAR_NO_UNROLL _Pragma("unroll 1")
 
@@ -39,10 +35,9 @@ constexpr bool kHopper = false;
 // Where a thread is.
 
 CAR_DEVICE uint32_t thread() { return threadIdx.x; }
-CAR_DEVICE uint32_t threads() { return blockDim.x; }
 CAR_DEVICE uint32_t block() { return blockIdx.x; }
 CAR_DEVICE uint32_t blocks() { return gridDim.x; }
-CAR_DEVICE uint32_t rank_in_launch() { return blockIdx.y; }
+CAR_DEVICE uint32_t grid_row() { return blockIdx.y; }
 
 template <class Memory>
 CAR_DEVICE Memory& block_memory() {
@@ -68,7 +63,7 @@ CAR_DEVICE V* pinned(V* p) {
   return p;
 }
 
-// Arithmetic that the compiler may not fuse or reorder, so that all instantiations round alike.
+// Arithmetic that the compiler may not fuse or reorder, so that all kernels round alike.
 
 CAR_DEVICE float add(float a, float b) { return __fadd_rn(a, b); }
 CAR_DEVICE float multiply(float a, float b) { return __fmul_rn(a, b); }
@@ -77,13 +72,61 @@ CAR_DEVICE float divide(float a, float b) { return __fdiv_rn(a, b); }
 CAR_DEVICE float reciprocal(float a) { return __frcp_rn(a); }
 CAR_DEVICE float inverse_root(float a) { return rsqrtf(a); }
 
-// Adds two pairs of 16-bit floats.
-template <class T>
+CAR_DEVICE float least(float a, float b) { return fminf(a, b); }
+CAR_DEVICE float greatest(float a, float b) { return fmaxf(a, b); }
+CAR_DEVICE float magnitude(float a) { return fabsf(a); }
+
+// Pairs of 16-bit floats, with the even one in the low half. CUDA's headers for these types would
+// double the time that a kernel takes to compile.
+
+template <Dtype kDtype>
 CAR_DEVICE uint32_t add_pairs(uint32_t a, uint32_t b) {
-  static_assert(sizeof(T) == 2);
-  using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
-  return bits_as<uint32_t>(__hadd2_rn(bits_as<Pair>(a), bits_as<Pair>(b)));
+  uint32_t sum;
+  if constexpr (kDtype == Dtype::kFloat16) {
+    asm("add.rn.f16x2 %0, %1, %2;" : "=r"(sum) : "r"(a), "r"(b));
+  } else if constexpr (kHopper || kBlackwell) {
+    asm("add.rn.bf16x2 %0, %1, %2;" : "=r"(sum) : "r"(a), "r"(b));
+  } else {
+    asm("fma.rn.bf16x2 %0, %1, %3, %2;" : "=r"(sum) : "r"(a), "r"(b), "r"(0x3F803F80));
+  }
+  return sum;
 }
+
+// Rounds to nearest even.
+template <Dtype kDtype>
+CAR_DEVICE uint32_t to_pair(float even, float odd) {
+  uint32_t pair;
+  if constexpr (kDtype == Dtype::kFloat16) {
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(even), "f"(odd));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(even), "f"(odd));
+  }
+  return pair;
+}
+
+CAR_DEVICE Array<float, 2> from_float16_pair(uint32_t pair) {
+  Array<float, 2> v;
+  asm("{ .reg .f16 even, odd; mov.b32 {even, odd}, %2; cvt.f32.f16 %0, even; cvt.f32.f16 %1, odd; }"
+      : "=f"(v[0]), "=f"(v[1])
+      : "r"(pair));
+  return v;
+}
+
+#if __CUDA_ARCH__ >= 890
+#define CAR_HAS_FP8_CONVERSION
+// Two e4m3 codes, with `even` in the low byte.
+CAR_DEVICE uint32_t fp8_pair(float even, float odd) {
+  uint16_t pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(even), "f"(odd));
+  return pair;
+}
+
+CAR_DEVICE Array<float, 2> from_fp8_pair(uint32_t pair) {
+  uint32_t halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(uint16_t(pair)));
+  return from_float16_pair(halves);
+}
+#endif
 
 #if defined(__CUDA_ARCH_FAMILY_SPECIFIC__) && __CUDA_ARCH__ >= 1000
 #define CAR_HAS_FP4_CONVERSION
@@ -276,12 +319,12 @@ CAR_DEVICE void multicast_store(char* to, Word w) {
                    "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(from) : "memory")
 
 // The sum of every rank's word, accumulated in float32 inside the switch.
-template <class T>
+template <Dtype kDtype>
 CAR_DEVICE Word multicast_sum(const char* from) {
   Word w{};
-  if constexpr (std::is_same_v<T, __nv_bfloat16>) {
+  if constexpr (kDtype == Dtype::kBfloat16) {
     CAR_MULTICAST_SUM(".acc::f32.v4.bf16x2");
-  } else if constexpr (std::is_same_v<T, __half>) {
+  } else if constexpr (kDtype == Dtype::kFloat16) {
     CAR_MULTICAST_SUM(".acc::f32.v4.f16x2");
   } else {
     CAR_MULTICAST_SUM(".v4.f32");
@@ -413,10 +456,10 @@ CAR_DEVICE Word load_tiles(const char* row) {
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
 
 // sum += [a0 a2; a1 a3] [b0 b1]^T. `sum` is two tiles of float32, one above the other.
-template <class T>
+template <Dtype kDtype>
 CAR_DEVICE void multiply_tiles(Array<float, 4>& sum, Word a, uint32_t b0, uint32_t b1) {
-  if constexpr (std::is_same_v<T, __half>) CAR_MULTIPLY_TILES("f16");
-  if constexpr (!std::is_same_v<T, __half>) CAR_MULTIPLY_TILES("bf16");
+  if constexpr (kDtype == Dtype::kFloat16) CAR_MULTIPLY_TILES("f16");
+  if constexpr (kDtype == Dtype::kBfloat16) CAR_MULTIPLY_TILES("bf16");
 }
 
 }  // namespace car::ptx

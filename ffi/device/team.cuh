@@ -12,8 +12,6 @@
 
 namespace car {
 
-constexpr int kMaxSegments = 256;
-
 CAR_DEVICE uint32_t lane() { return ptx::thread() % kWarp; }
 
 // Reductions work on the bits of floats, and Largest on magnitudes, so zero is the identity of
@@ -41,30 +39,37 @@ CAR_DEVICE uint32_t across_lanes(uint32_t v, uint32_t lanes = kWarp) {
 
 template <class Op>
 CAR_DEVICE uint32_t across_warp(uint32_t v) {
-  if constexpr (std::is_same_v<Op, Largest>) return ptx::largest_in_warp(v);
   return across_lanes<Op>(v);
+}
+
+template <>
+CAR_DEVICE uint32_t across_warp<Largest>(uint32_t v) {
+  return ptx::largest_in_warp(v);
 }
 
 // A warp's segments of one reduction. A general kernel's block covers exactly 32 segments at a
 // time, so that folding here is the first half of step 3.
-template <class C, class Op>
+template <class Op>
 struct Segments {
-  Array<uint32_t, C::K> folded{};
+  Array<uint32_t, K> folded{};
 
-  CAR_DEVICE void include(const Part<C>& part, int k, uint32_t vector_result) {
+  CAR_DEVICE void include(int k, uint32_t vector_result) {
     const uint32_t segment =
-        C::kNarrow ? across_lanes<Op>(vector_result, part.lanes()) : across_warp<Op>(vector_result);
-    folded[k] = C::kGeneral ? Op::of(folded[k], segment) : segment;
+        kNarrow ? across_lanes<Op>(vector_result, Part::kLanes) : across_warp<Op>(vector_result);
+    folded[k] = kGeneral ? Op::of(folded[k], segment) : segment;
   }
 };
 
-template <class C>
 class Team {
+  static constexpr bool kClustered = kCluster > 1;
+  static constexpr uint32_t kSegments = kCluster * kThreads / kWarp * K;
+  static constexpr uint32_t kRoom = round_up(kSegments, kWarp);
+
   // Reductions alternate between two sets. A warp writes to a set again only after the reduction
   // in between, to which every warp contributes once it has read this one.
   struct Memory {
     ptx::Mailbox mailboxes[2];
-    uint32_t segments[2][(kHas<C, kCentred | kTwoSums> ? 2 : 1) * kMaxSegments];
+    alignas(kWordBytes) uint32_t segments[2][2 * kRoom];
   };
 
  public:
@@ -72,7 +77,7 @@ class Team {
 
   // Once, before the first reduction.
   CAR_DEVICE void open() {
-    if (clustered() && p_.options.norm) {
+    if (kClustered && kSpec.norm) {
       if (ptx::thread() == 0) {
         for (ptx::Mailbox& box : ptx::block_memory<Memory>().mailboxes) ptx::open_mailbox(&box);
       }
@@ -81,33 +86,31 @@ class Team {
   }
 
   CAR_DEVICE int index() const {
-    if constexpr (C::kNarrow) {
-      return ptx::block() * (ptx::threads() >> p_.lane_shift) + (ptx::thread() >> p_.lane_shift);
-    }
-    return ptx::block() >> p_.cluster_shift;
+    if constexpr (kNarrow) return (ptx::block() * kThreads + ptx::thread()) / Part::kLanes;
+    return ptx::block() / kCluster;
   }
 
-  CAR_DEVICE int count() const { return ptx::blocks() >> p_.cluster_shift; }
+  CAR_DEVICE int count() const { return ptx::blocks() / kCluster; }
 
   // Otherwise every address is computed before the loop over rows, and they spill registers.
   CAR_DEVICE void start_visit() { first_ = ptx::pinned(first_); }
 
-  CAR_DEVICE Part<C> first_part(uint32_t row) const {
-    if constexpr (C::kLeaves) return part_of_leaf(row);
-    int columns = row + 1 == p_.total_rows ? p_.last_columns : p_.columns;
+  CAR_DEVICE Part first_part(uint32_t row) const {
+    if constexpr (kLeaves) return part_of_leaf(row);
+    int columns = kSpec.flat && row + 1 == p_.total_rows ? p_.last_columns : kSpec.columns;
     // The last block's spare lanes stay for the shuffles, with an empty row.
-    if constexpr (C::kNarrow) columns = index() < p_.rows ? p_.columns : 0;
-    return {row, columns, uint32_t(p_.columns), first_, narrow_lanes()};
+    if constexpr (kNarrow) columns = index() < p_.rows ? kSpec.columns : 0;
+    return {row, columns, uint32_t(kSpec.columns), first_};
   }
 
   // Only a general kernel has more than one. All threads run the same number of parts.
   template <class Visit>
   CAR_DEVICE void each_part(uint32_t row, Visit visit) const {
-    Part<C> part = first_part(row);
-    if constexpr (C::kGeneral) {
+    Part part = first_part(row);
+    if constexpr (kGeneral) {
       constexpr int kVectors = kWarp * kWarp;
       CAR_NO_UNROLL
-      for (int done = 0; done < part.columns; done += kVectors * C::N, part.first += kVectors) {
+      for (int done = 0; done < part.columns; done += kVectors * N, part.first += kVectors) {
         visit(part);
       }
     } else {
@@ -117,15 +120,15 @@ class Team {
 
   // The reduction over the whole row, in every thread. `meanwhile()` runs while segments travel.
   template <class Op, class Meanwhile>
-  CAR_DEVICE float reduce(const Segments<C, Op>& own, Meanwhile meanwhile) {
+  CAR_DEVICE float reduce(const Segments<Op>& own, Meanwhile meanwhile) {
     return reduce_each<Op, 1>({{own}}, meanwhile)[0];
   }
 
   // Several reductions in the time of one, with the bits that each would have alone.
   template <class Op, int kCount, class Meanwhile>
-  CAR_DEVICE Array<float, kCount> reduce_each(const Array<Segments<C, Op>, kCount>& own,
+  CAR_DEVICE Array<float, kCount> reduce_each(const Array<Segments<Op>, kCount>& own,
                                               Meanwhile meanwhile) {
-    if constexpr (C::kNarrow) {
+    if constexpr (kNarrow) {
       meanwhile();
       Array<float, kCount> totals;
       CAR_UNROLL
@@ -137,7 +140,7 @@ class Team {
   }
 
  private:
-  CAR_DEVICE Part<C> part_of_leaf(uint32_t row) const {
+  CAR_DEVICE Part part_of_leaf(uint32_t row) const {
     const LeafParams& p = with_leaves(p_);
     int leaf = p.leaf_of_row[row < kListedRows ? row : kListedRows - 1];
     static_assert(kMaxLeaves <= 128);
@@ -146,18 +149,18 @@ class Team {
       if (leaf + step < p.leaf_count && p.leaves[leaf + step].first_row <= row) leaf += step;
     }
     row -= p.leaves[leaf].first_row;
-    const uint32_t pitch = p.columns, left = p.leaves[leaf].columns - row * pitch;
-    return {row, int(left < pitch ? left : pitch), pitch, first_, 0, leaf};
+    const uint32_t pitch = kSpec.columns, left = p.leaves[leaf].columns - row * pitch;
+    return {row, int(left < pitch ? left : pitch), pitch, first_, leaf};
   }
 
   // Both butterflies join neighbours first, and so build one balanced tree over a row's vectors.
   // A narrow row's lanes have built its lower levels, and these are the rest.
   template <class Op>
-  CAR_DEVICE static uint32_t across_vectors(Segments<C, Op> own) {
+  CAR_DEVICE static uint32_t across_vectors(Segments<Op> own) {
     CAR_UNROLL
-    for (int distance = 1; distance < C::K; distance *= 2) {
+    for (int distance = 1; distance < K; distance *= 2) {
       CAR_UNROLL
-      for (int k = 0; k < C::K; k += 2 * distance) {
+      for (int k = 0; k < K; k += 2 * distance) {
         own.folded[k] = Op::of(own.folded[k], own.folded[k + distance]);
       }
     }
@@ -165,62 +168,72 @@ class Team {
   }
 
   template <class Op, int kCount, class Meanwhile>
-  CAR_DEVICE Array<float, kCount> across_warps(const Array<Segments<C, Op>, kCount>& own,
+  CAR_DEVICE Array<float, kCount> across_warps(const Array<Segments<Op>, kCount>& own,
                                                Meanwhile meanwhile) {
-    static_assert(kCount <= 2 && kCount * kMaxSegments * 4 <= sizeof(Memory::segments[0]));
+    static_assert(kCount <= 2);
     Memory& memory = ptx::block_memory<Memory>();
     uint32_t* segments = memory.segments[turn_ & 1];
     uint32_t* mine = segments + first_ / kWarp;
-    const uint32_t count = (ptx::threads() / kWarp << p_.cluster_shift) * C::K;
     ptx::Mailbox* box = &memory.mailboxes[turn_ & 1];
-    if (clustered()) {
+    if (kClustered) {
       // A cluster barrier here would also wait for every earlier store to global memory.
       if (turn_ == 0) ptx::cluster_wait();
       CAR_UNROLL
-      for (int i = 0; i < kCount * C::K; ++i) {
-        const int n = i / C::K, k = i % C::K;
-        if (lane() < 1u << p_.cluster_shift) {
-          ptx::post(lane(), mine + n * kMaxSegments + k, box, own[n].folded[k]);
+      for (int i = 0; i < kCount * K; ++i) {
+        const int n = i / K, k = i % K;
+        if (lane() < kCluster) {
+          ptx::post(lane(), mine + n * kRoom + k, box, own[n].folded[k]);
         }
       }
-      if (ptx::thread() == 0) ptx::expect_mail(box, kCount * count * 4);
+      if (ptx::thread() == 0) ptx::expect_mail(box, kCount * kSegments * 4);
     } else {
       CAR_UNROLL
-      for (int i = 0; i < kCount * C::K; ++i) {
-        const int n = i / C::K, k = i % C::K;
-        if (lane() == 0) mine[n * kMaxSegments + k] = own[n].folded[k];
+      for (int i = 0; i < kCount * K; ++i) {
+        const int n = i / K, k = i % K;
+        if (lane() == 0) mine[n * kRoom + k] = own[n].folded[k];
       }
     }
     meanwhile();
-    if (clustered()) {
+    if (kClustered) {
       // Like a block barrier, this waits only for the team's own warps, whose waits have deadlines.
       while (!ptx::mail_arrived(box, turn_ >> 1 & 1)) ptx::pause();
     } else {
       ptx::sync_block();
     }
     ++turn_;
-    auto fold = [&](const uint32_t* values) {
-      uint32_t total = lane() < count ? values[lane()] : 0;
-      CAR_NO_UNROLL
-      for (uint32_t i = lane() + kWarp; i < count; i += kWarp) total = Op::of(total, values[i]);
-      return total;
-    };
-    Array<uint32_t, kCount> folded;
-    folded[0] = fold(segments);
-    if constexpr (kCount == 2) folded[1] = fold(segments + kMaxSegments);
     Array<float, kCount> totals;
     CAR_UNROLL
-    for (int n = 0; n < kCount; ++n) totals[n] = bits_as<float>(across_warp<Op>(folded[n]));
+    for (int n = 0; n < kCount; ++n) totals[n] = bits_as<float>(fold<Op>(segments + n * kRoom));
     return totals;
   }
 
-  CAR_DEVICE bool clustered() const { return !C::kGeneral && !C::kNarrow && p_.cluster_shift != 0; }
-  CAR_DEVICE uint32_t narrow_lanes() const { return 1u << p_.lane_shift; }
+  // Step 3. With at most a segment for each lane, a thread builds the tree's two lowest levels
+  // itself, and the levels that would join only zeros come to one step.
+  template <class Op>
+  CAR_DEVICE static uint32_t fold(const uint32_t* segments) {
+    if constexpr (kSegments > kWarp) {
+      uint32_t total = segments[lane()];
+      CAR_UNROLL
+      for (uint32_t i = kWarp; i < kSegments; i += kWarp) {
+        if (i + lane() < kSegments) total = Op::of(total, segments[i + lane()]);
+      }
+      return across_warp<Op>(total);
+    }
+    constexpr uint32_t kQuads = kSegments <= 4 ? 1 : kSegments <= 8 ? 2 : kSegments <= 16 ? 4 : 8;
+    struct alignas(kWordBytes) Quad {
+      Word values;
+    };
+    const uint32_t first = lane() % kQuads * 4;
+    Word v = reinterpret_cast<const Quad*>(segments + first)->values;
+    CAR_UNROLL
+    for (uint32_t i = 0; i < 4; ++i) v[i] = first + i < kSegments ? v[i] : 0;
+    const uint32_t total = across_lanes<Op>(Op::of(Op::of(v[0], v[1]), Op::of(v[2], v[3])), kQuads);
+    return kQuads < 8 ? Op::of(total, 0) : total;
+  }
 
-  CAR_DEVICE uint32_t first_vector() const {
-    if constexpr (C::kNarrow) return ptx::thread() & (narrow_lanes() - 1);
-    const uint32_t block = ptx::block() & ((1 << p_.cluster_shift) - 1);
-    return (block * ptx::threads() + ptx::thread() - lane()) * C::K + lane();
+  CAR_DEVICE static uint32_t first_vector() {
+    if constexpr (kNarrow) return ptx::thread() % Part::kLanes;
+    return (ptx::block() % kCluster * kThreads + ptx::thread() - lane()) * K + lane();
   }
 
   const Params& p_;

@@ -1,9 +1,6 @@
 // The small value types that device code passes around.
 #pragma once
 
-#include <cstdint>
-#include <cstring>
-
 #include "shared/params.h"
 
 #define CAR_UNLIKELY(condition) __builtin_expect(bool(condition), false)
@@ -15,8 +12,8 @@ template <class V, int kSize>
 struct Array {
   V at[kSize];
 
-  CAR_SHARED_CODE V& operator[](int i) { return at[i]; }
-  CAR_SHARED_CODE const V& operator[](int i) const { return at[i]; }
+  V& operator[](int i) { return at[i]; }
+  const V& operator[](int i) const { return at[i]; }
 };
 
 // The unit of every load, store and poll.
@@ -25,10 +22,10 @@ using Word = Array<uint32_t, 4>;
 // When a stored line should leave the L2 cache.
 enum class Evict { kNormally, kFirst, kLast };
 
-CAR_SHARED_CODE inline Word filled(uint32_t part) { return {{part, part, part, part}}; }
+inline Word filled(uint32_t part) { return {{part, part, part, part}}; }
 
 template <class To, class From>
-CAR_SHARED_CODE inline To bits_as(From from) {
+inline To bits_as(From from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;
   memcpy(static_cast<void*>(&to), &from, sizeof(To));

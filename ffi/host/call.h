@@ -3,6 +3,7 @@
 
 #include <span>
 #include <string_view>
+#include <vector>
 
 #include "host/exchanges.h"
 #include "shared/params.h"
@@ -23,17 +24,17 @@ struct Product {
   bool transposed = false;  // each weight is [columns, depth]
 };
 
-// The caller fills in the tensors and options of `params`, and for an exchange the addresses, rank,
-// world and islands of its `peers`.
+// The caller fills in the tensors and numbers of `params`, and for an exchange the addresses and
+// rank of its `peers`. In `spec` it gives the dtype, the world, the options, and the operands that
+// are wider than x. The launch adds which tensors are present, and its own shape.
 struct Call {
   Params params{};
-  Dtype dtype = Dtype::kBfloat16;
+  Spec spec{.world = 1};
   const Exchange* exchange = nullptr;
   int64_t elements = 0;
   int64_t columns = 0;  // 0 for a flat array, which is cut into rows wherever suits the kernel
   int ranks = 1;        // in this launch
   int scratch_rows = 0;
-  Pass pass = Pass::kForward;
   uint64_t identity = 0;     // whatever else ranks must agree on, such as the shape
   std::string_view program;  // tells the call's program from others
   // With several arrays, `elements` and `columns` are unused. So are tensors in `params`.
@@ -42,8 +43,8 @@ struct Call {
   Product first, next;
   std::span<const char> next_weight;  // of a product that is XLA's, to prefetch
 
-  int element_bytes() const { return dtype == Dtype::kFloat32 ? 4 : 2; }
-  int values_per_word() const { return kWordBytes / element_bytes(); }
+  int element_bytes() const { return spec.element_bytes(); }
+  int values_per_word() const { return spec.values_per_word(); }
 };
 
 struct Limits {

@@ -2,6 +2,7 @@
 // first ran there.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "host/registry.h"
@@ -18,12 +19,14 @@ struct Plan {
 
 class CallSite {
  public:
-  // `description` is the call in words, for errors.
-  CallSite(Plan plan, std::string description)
-      : plan_(std::move(plan)), description_(std::move(description)) {}
+  // `description` is the call in words, for errors. A `prototype` is the call on buffers that have
+  // no addresses yet. With one, its kernels start to compile for every device that could run it.
+  CallSite(Plan plan, std::string description, std::optional<Call> prototype = std::nullopt);
+  ~CallSite();
 
-  // Before every run of the program, including those that only replay a command buffer.
-  void enter_run(int ordinal, int64_t run_id);
+  // Before every run of the program, including those that only replay a command buffer. All of a
+  // program's sites come here before any launches, so this is where they get their kernels.
+  void enter_run(int ordinal, int64_t run_id, const std::function<Call()>& bind);
 
   // Holds this device's thread until the process's other ranks have come as far in the run.
   void meet(int ordinal, int64_t run_id);
@@ -35,17 +38,27 @@ class CallSite {
   struct Attachment {
     int ordinal;
     registry::Member member;
-    bool launched = false, recorded = false;
+    bool loaded = false, launched = false, recorded = false;
   };
 
   // Attaches if need be, and throws unless the group can run the call.
   Attachment attachment(int ordinal, int64_t run_id);
   void note(const Attachment& changed);
+  Launch launch_on(int ordinal, const registry::Member& member, Call call) const;
+  void load(Attachment& attached, int64_t run_id, const Call& call);
+
+  using Wanted = std::vector<std::pair<Kernel, int>>;  // each with an architecture
+  Wanted wanted() const;
+  static void start_unplaced();
 
   const Plan plan_;
   const std::string description_;
+  const std::optional<Call> prototype_;
   std::mutex mutex_;
   std::vector<Attachment> attachments_;
 };
+
+// What a call may take of a GPU that it has to itself.
+Limits whole(const runtime::Device& device);
 
 }  // namespace car

@@ -3,7 +3,7 @@
 
 #include <string_view>
 
-#include "shared/kernel_table.h"
+#include "host/kernels.h"
 
 namespace car {
 
@@ -16,30 +16,26 @@ struct SlotRoom {
 
 struct Exchange {
   std::string_view name;  // in stored programs
-  bool sharded = false;   // this is the name's form for a sharded residual
-  bool local = false;     // there are no other ranks
+  Algorithm algorithm;
+  bool sharded = false;  // this is the name's form for a sharded residual
+  bool local = false;    // there are no other ranks
 
   bool multicast = false;  // the group must have it
   bool islands = false;    // the call must split the ranks in two
   bool staging = false;    // a slot also takes a row of a staging buffer
 
   bool owners = false;          // one rank adds a slot's rows, and ranks take turns
-  bool owners_by_warp = false;  // in its shorter kernels, a slot's parts may have different ones
+  bool owners_by_warp = false;  // in its lean kernels, a slot's parts may have different ones
   bool fp8_wire = false;        // rows travel as FP8 packets
   bool low_latency = false;     // it has kernels for a few rows, which get thinner blocks
   bool squares = false;         // a slot is a row of a leaf, and only its sum of squares travels
   bool paired = false;          // it is a start or a finish, on the channel of those
+  bool gradients = false;       // it can carry a norm's backward pass
+  bool leaves = false;          // it can take several arrays
   SlotRoom room = {};
-  KernelTable kernels;
 };
 
 // Throws std::invalid_argument if there is none.
 const Exchange& exchange_named(std::string_view name, bool sharded);
-
-// Adds up the totals that a backward kernel's teams leave.
-const Kernel& totals_kernel();
-
-// Every exchange's kernels, each once.
-KernelTable all_kernels();
 
 }  // namespace car

@@ -20,12 +20,27 @@ constexpr uint64_t kEpochMask = ~uint64_t{0} >> kEpochShift;
 uint64_t load(uint64_t& word) { return std::atomic_ref(word).load(std::memory_order_acquire); }
 
 // The bfloat16 bits of a small whole number times a power of two, so that every order of adding
-// gives the same sum.
+// gives the same sum. The sum of over 22 ranks is rounded, to even.
 uint16_t proof_value(int number, int index) {
-  return std::bit_cast<uint32_t>(std::ldexp(float(number), index % 61)) >> 16;
+  const uint32_t bits = std::bit_cast<uint32_t>(std::ldexp(float(number), index % 61));
+  return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
 }
 
 }  // namespace
+
+Call proof_call(int world, bool stacked, const std::string& exchange, char* workspace,
+                uint32_t workspace_bytes) {
+  // A row for each rank, so that each takes its turn as an owner.
+  Call call{.spec = {.world = world},
+            .exchange = &exchange_named(exchange, false),
+            .elements = kProofValues,
+            .columns = kProofColumns,
+            .ranks = stacked ? world : 1};
+  call.params.x = {workspace + offsetof(Control, proof_in), workspace_bytes};
+  call.params.out_residual = {workspace + offsetof(Control, proof_out), workspace_bytes};
+  call.params.peers.workspace_bytes = workspace_bytes;
+  return call;
+}
 
 Group::Group(uintptr_t base, uint32_t world, uint32_t workspace_bytes, Limits limits, bool stacked)
     : base_(reinterpret_cast<char*>(base)),
@@ -47,7 +62,7 @@ void Group::reset(int rank, uint64_t epoch, double timeout) {
   fresh->expected_epoch = epoch;
   fresh->host = host_;
   for (auto& headers : fresh->headers) std::ranges::fill(headers, (epoch - 1) << 32);
-  for (auto& flags : fresh->flags) std::ranges::fill(flags, epoch << kFlagEpochShift);
+  std::ranges::fill(fresh->flags, epoch << kFlagEpochShift);
   for (int i = 0; i < kProofValues; ++i) fresh->proof_in[i] = proof_value(rank + 1, i);
   runtime::fill(control(rank), 0xFF, workspace_bytes_);
   runtime::copy(control(rank), fresh.get(), sizeof(Control));
@@ -74,24 +89,29 @@ void Group::address(Peers& peers, int rank, const Exchange& exchange) const {
   peers.workspaces = base_;
   peers.workspace_bytes = workspace_bytes_;
   peers.rank = rank;
-  peers.world = world_;
-  peers.multicast = exchange.multicast;
   peers.multicast_view = exchange.multicast ? multicast_view_ : nullptr;
+}
+
+Launch Group::proof(int rank, const std::string& exchange) const {
+  char* const workspace = reinterpret_cast<char*>(control(rank));
+  Call call = proof_call(world_, stacked_, exchange, workspace, workspace_bytes_);
+  address(call.params.peers, rank, *call.exchange);
+  return Launch(call, {limits_.multiprocessors, limits_.clusters, false, limits_.blocks_each});
+}
+
+void Group::load_proofs(const std::vector<std::string>& exchanges) const {
+  const int architecture = runtime::describe().architecture;
+  for (const std::string& exchange : exchanges) {
+    kernels::start_compiling(proof(0, exchange).kernels().front(), architecture);
+  }
+  for (const std::string& exchange : exchanges) {
+    proof(0, exchange).load("the self-test of " + exchange);
+  }
 }
 
 void Group::start_proof(int rank, const std::string& exchange) {
   if (stacked_ && rank != 0) return;
-  const Exchange& named = exchange_named(exchange, false);
-  // A row for each rank, so that each takes its turn as an owner.
-  Call call{.dtype = Dtype::kBfloat16,
-            .exchange = &named,
-            .elements = kProofValues,
-            .columns = kProofValues / kMaxWorld,
-            .ranks = stacked_ ? int(world_) : 1};
-  call.params.x = {reinterpret_cast<char*>(control(rank)->proof_in), workspace_bytes_};
-  call.params.out_residual = {reinterpret_cast<char*>(control(rank)->proof_out), workspace_bytes_};
-  address(call.params.peers, rank, named);
-  const Launch launch(call, {limits_.multiprocessors, limits_.clusters, false});
+  const Launch launch = proof(rank, exchange);
   name_call(launch.fingerprint(), "the self-test of " + exchange);
   launch.run(nullptr);
 }
@@ -191,7 +211,7 @@ std::string Group::describe(Failure failure, uint64_t fingerprints) const {
   return text.str() + kRecover;
 }
 
-void Group::open(uint32_t local_ranks) {
+void Group::open(RankSet local_ranks) {
   std::lock_guard lock(mutex_);
   local_ranks_ = local_ranks;
   std::ranges::fill(meetings_, 0);
@@ -234,7 +254,7 @@ void Group::name_call(uint32_t fingerprint, const std::string& description) {
 }
 
 void Group::enter_run(int rank, int64_t run_id) {
-  if (std::has_single_bit(local_ranks_)) return;
+  if (local_ranks_.count() == 1) return;
   {
     std::lock_guard lock(mutex_);
     if (runs_entered_[rank] && last_run_[rank] == run_id) return;
@@ -250,7 +270,7 @@ void Group::enter_run(int rank, int64_t run_id) {
 
 bool Group::all_local(const std::function<bool(uint32_t rank)>& holds) const {
   for (uint32_t rank = 0; rank < world_; ++rank) {
-    if (local_ranks_ >> rank & 1 && !holds(rank)) return false;
+    if (local_ranks_[rank] && !holds(rank)) return false;
   }
   return true;
 }
@@ -265,7 +285,7 @@ void Group::wait_until(std::unique_lock<std::mutex>& lock, double seconds,
 }
 
 void Group::meet(int rank, const std::function<bool()>& give_up) {
-  if (std::has_single_bit(local_ranks_)) return;
+  if (local_ranks_.count() == 1) return;
   std::unique_lock lock(mutex_);
   const uint64_t meeting = ++meetings_[rank];
   met_.notify_all();
@@ -275,7 +295,7 @@ void Group::meet(int rank, const std::function<bool()>& give_up) {
 }
 
 void Group::meet_in_run(int rank, int64_t run_id, const std::function<bool()>& give_up) {
-  if (std::has_single_bit(local_ranks_)) return;
+  if (local_ranks_.count() == 1) return;
   std::unique_lock lock(mutex_);
   if (std::exchange(meeting_run_[rank], run_id) == run_id) return;
   const uint64_t earlier = runs_met_;

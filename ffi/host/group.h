@@ -5,6 +5,7 @@
 
 #include <atomic>
 #include <bit>
+#include <bitset>
 #include <condition_variable>
 #include <functional>
 #include <map>
@@ -18,6 +19,12 @@
 
 namespace car {
 
+using RankSet = std::bitset<kMaxWorld>;
+
+// The sum of known values with which `connect` tests an exchange.
+Call proof_call(int world, bool stacked, const std::string& exchange, char* workspace,
+                uint32_t workspace_bytes);
+
 class Group {
  public:
   Group(uintptr_t base, uint32_t world, uint32_t workspace_bytes, Limits limits, bool stacked);
@@ -30,6 +37,7 @@ class Group {
   void reset(int rank, uint64_t epoch, double timeout);
   void set_timeout(int rank, double seconds);
   void set_multicast(uintptr_t view, bool enabled);
+  void load_proofs(const std::vector<std::string>& exchanges) const;  // before any rank starts one
   void start_proof(int rank, const std::string& exchange);
   std::string finish_proof(int rank);
   uint64_t epoch(int rank) const;  // which counts the calls of both channels
@@ -37,7 +45,7 @@ class Group {
   std::string failure(int rank) const;
 
   // Launches hold `use()` so that the memory cannot be unmapped under them.
-  void open(uint32_t local_ranks);
+  void open(RankSet local_ranks);
   void close();
   bool is_open() const { return open_; }
   std::shared_lock<std::shared_mutex> use() { return std::shared_lock(use_); }
@@ -71,6 +79,7 @@ class Group {
   static constexpr int kRunsKept = 4096;
 
   Control* control(int rank, bool of_pair = false) const;
+  Launch proof(int rank, const std::string& exchange) const;
   uint64_t epoch_of(const Control* channel) const;
   bool all_local(const std::function<bool(uint32_t rank)>& holds) const;
   void wait_until(std::unique_lock<std::mutex>& lock, double seconds,
@@ -89,7 +98,7 @@ class Group {
   bool multicast_ = false;
   double timeout_ = 0;
   std::atomic<uint64_t> first_epoch_ = 0;
-  uint32_t local_ranks_ = 0;  // a bit for each
+  RankSet local_ranks_;
   std::atomic<bool> open_ = false, reported_ = false, out_of_order_ = false;
   std::atomic<uint64_t> generation_ = 0;
   std::shared_mutex use_;

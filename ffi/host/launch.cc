@@ -6,13 +6,13 @@
 #include <stdexcept>
 #include <string>
 
-#include "shared/record_sections.h"
 #include "shared/workspace_layout.h"
 
 namespace car {
 namespace {
 
 constexpr int kCacheLineBytes = 128;
+constexpr int kTotalsThreads = 512;
 // Owners by warp share a few rows out evenly, but make every visit as long as an owner's. Tuned on
 // Hopper, they win while a team has up to this many rows.
 constexpr int kMostTurnsByWarp = 3;
@@ -25,160 +25,196 @@ uint64_t mixed(uint64_t hash, auto... values) {
   return hash;
 }
 
-void set_rows(Params& p, const Call& call, const Limits& limits) {
+void set_rows(Call& call, const Limits& limits) {
+  Params& p = call.params;
   const int64_t columns = call.columns ? call.columns : flat_columns(call, limits);
   const int64_t rows = ceil_div(call.elements, columns);
   if (rows > INT32_MAX - kMaxWorld) throw std::invalid_argument("x has over 2^31 rows");
-  p.columns = columns;
+  call.spec.columns = columns;
+  call.spec.flat = !call.columns;
   p.total_rows = rows;
   p.last_columns = call.elements - (rows - 1) * columns;
-  p.inverse_columns = 1.0 / columns;
-  p.shard_rows = ceil_div(rows, std::max(p.peers.world, 1u));
+  p.shard_rows = ceil_div(rows, call.spec.world);
   if (!p.run_rows) p.run_rows = p.shard_rows;
-  p.scale_rows = p.halves == Halves::kScatter ? p.shard_rows : rows;
-  const uint32_t word = call.values_per_word(), block = p.full_options.quant_block;
-  p.scale_blocks = block ? ceil_div(p.columns, block) : 0;
-  p.scale_scope = ScaleScope::kLanes;
-  const bool in_lanes = std::has_single_bit(block) && block >= word && block <= word * kWarp;
-  if (is_dynamic(p.options.quant) && !in_lanes) {
-    p.scale_scope = p.scale_blocks == 1 ? ScaleScope::kRow : ScaleScope::kAny;
-  }
-  p.scale_shift = in_lanes ? std::countr_zero(block) : std::bit_width(uint64_t{kMaxColumns});
+  p.scale_rows = call.spec.halves == Halves::kScatter ? p.shard_rows : rows;
+}
+
+// What the call's tensors and its exchange add to its options.
+void complete_spec(Call& call) {
+  const Params& p = call.params;
+  Spec& s = call.spec;
+  auto set = [](Stored& stored, const Tensor& t) {
+    stored = t.data ? std::max(stored, Stored::kAsX) : Stored::kAbsent;
+  };
+  set(s.bias, p.bias);
+  set(s.pre_weight, p.pre_weight);
+  set(s.residual, p.residual);
+  set(s.out_residual, p.out_residual);
+  set(s.norm_bias, p.norm_bias);
+  set(s.expert_weights, p.experts.weights);
+  if (call.leaves.empty()) set(s.weight, p.weight);
+  s.pre_norm |= bool(p.pre_weight.data);
+  s.out_norm = p.out_norm.data;
+  s.eps_operand = p.eps_operand.data;
+  s.expert_count = p.experts.count.data;
+  s.expert_bias = p.experts.bias.data;
+  s.shared_expert = p.experts.shared.data;
+  s.backward = p.backward.input.data;
+  s.weight_total = p.backward.out_weight.data;
+  s.bias_total = p.backward.out_bias.data;
+  s.stacked = call.ranks > 1;
+  s.one_shot = call.exchange->low_latency;
+  s.multicast = call.exchange->multicast;
+  s.islands = call.exchange->islands;
+  s.paired = call.exchange->paired;
+}
+
+std::string_view skeleton_of(const Call& call) {
+  if (call.exchange->squares) return "sharded_norm";
+  if (call.exchange->name == "start") return "start";
+  return call.spec.backward ? "backward" : call.leaves.empty() ? "forward" : "leaves";
 }
 
 }  // namespace
 
-void set_islands(Peers& peers, uint32_t second_island) {
-  peers.island_size = second_island ? peers.world / 2 : peers.world;
-  int slot = 0;
+Islands islands_of(int world, uint32_t second_island) {
+  Islands islands{};
+  int place = 0;
   for (uint32_t island : {0, 1}) {
-    for (uint32_t rank = 0; rank < peers.world; ++rank) {
+    for (int rank = 0; rank < world; ++rank) {
       if ((second_island >> rank & 1) != island) continue;
-      peers.island_slot[rank] = slot;
-      peers.by_island[slot++] = rank;
+      islands.places[rank] = place;
+      islands.ranks[place++] = rank;
     }
   }
+  return islands;
 }
 
-Launch::Launch(const Call& call, const Limits& limits, std::optional<Shape> shape)
-    : params_(call.params),
-      first_(call.first, call.dtype, limits, false),
-      next_(call.next, call.dtype, limits, true) {
-  Params& p = params_;
-  call.leaves.empty() ? set_rows(p, call, limits) : set_leaves(call, limits);
-  const Fit chosen = fit_call(call, p, limits, shape);
+Launch::Launch(Call call, const Limits& limits, std::optional<Shape> shape)
+    : first_(call.first, call.spec.dtype, limits, false),
+      next_(call.next, call.spec.dtype, limits, true) {
+  complete_spec(call);
+  call.leaves.empty() ? set_rows(call, limits) : set_leaves(call, limits);
+  const Fit chosen = fit_call(call, limits, shape);
   if (!chosen.teams) throw std::invalid_argument("no kernel fits this call");
-  kernel_ = chosen.kernel;
-  p.between_products = limits.dependent_launch && first_ && next_;
-  p.cluster_shift = std::countr_zero(unsigned(chosen.cluster));
-  if (chosen.lanes) {
-    p.lane_shift = std::countr_zero(unsigned(chosen.lanes));
-    teams_per_block_ = chosen.threads / chosen.lanes;
+  Params& p = params_ = call.params;
+  kernel_ = {skeleton_of(call), call.exchange->algorithm, call.spec};
+  Spec& s = kernel_.spec;
+  s.rows = chosen.rows;
+  s.vectors = chosen.vectors;
+  s.threads = chosen.threads;
+  s.cluster = chosen.cluster;
+  s.lanes = chosen.lanes;
+  s.resident = chosen.resident;
+  s.lean = call.exchange->owners_by_warp && s.rows == Rows::kMany && s.source == SourceKind::kPlain;
+  if (s.rows != Rows::kGeneral && !is_aligned(p)) {
+    throw std::invalid_argument("a buffer does not start at a multiple of 16 bytes");
   }
-  slots_per_row_ = call.exchange->sharded ? p.peers.world : 1;
+  p.between_products = limits.dependent_launch && first_ && next_;
+  if (chosen.lanes) teams_per_block_ = chosen.threads / chosen.lanes;
+  slots_per_row_ = call.exchange->sharded ? s.world : 1;
   slots_ = round_up(int64_t(p.total_rows), slots_per_row_);
-  const int vectors = ceil_div(p.columns, call.values_per_word());
-  const int whole_warps = round_up(vectors, kernel_->key.vectors * int(kWarp));
-  cut_into_pieces(call, call.exchange->squares ? 1 : whole_warps);
+  const int vectors = ceil_div(s.columns, s.values_per_word());
+  cut_into_pieces(call, call.exchange->squares ? 1 : round_up(vectors, s.vectors * int(kWarp)));
 
   int teams = std::min<int64_t>(chosen.teams, piece_slots_);
-  const bool lean = call.exchange->owners_by_warp && kernel_->key.features != kFull && !leaves_;
-  p.peers.owners_by_warp = lean && piece_slots_ <= int64_t(kMostTurnsByWarp) * teams;
-  if (call.exchange->owners && !p.peers.owners_by_warp && teams < piece_slots_) {
+  p.owners_by_warp = s.lean && piece_slots_ <= int64_t(kMostTurnsByWarp) * teams;
+  if (call.exchange->owners && !p.owners_by_warp && teams < piece_slots_) {
     // Then each team's rows take their owners in turn, and every team has as much to add.
-    while (std::gcd(teams, int(p.peers.world)) != 1) --teams;
+    while (std::gcd(teams, s.world) != 1) --teams;
   }
-  const bool stashes =
-      kernel_->key.rows == Rows::kGeneral && p.options.norm && p.columns <= kSharedRowColumns;
   grid_ = {
       .blocks = ceil_div(teams, teams_per_block_) * chosen.cluster,
       .ranks = call.ranks,
-      .threads = chosen.threads,
-      .cluster = chosen.cluster,
-      .shared_bytes = stashes ? round_up(p.columns, 8) * int(sizeof(float)) : 0,
       .dependent_launch = limits.dependent_launch,
       .beside_product = bool(first_),
   };
-  plan_prefetch(call.next_weight);
-  if (call.pass == Pass::kBackward) plan_totals(call);
+  if (s.rows == Rows::kOne && !call.next_weight.empty()) plan_prefetch(call.next_weight);
+  if (s.totals()) plan_totals();
   if (!call.exchange->local) take_fingerprint(call);
   if (call.exchange->paired) set_pair(call);
 }
 
-void Launch::set_leaves(const Call& call, const Limits& limits) {
+void Launch::set_leaves(Call& call, const Limits& limits) {
   const bool norms = call.exchange->squares;
   leaves_ = std::make_shared<LeafParams>();
   leaves_->leaf_rows = call.leaf_rows;
-  params_.columns = norms ? 1 : leaf_columns(call, limits);
+  call.spec.columns = norms ? 1 : leaf_columns(call, limits);
   int64_t rows = 0;
   for (const Leaf& leaf : call.leaves) {
     const int index = leaves_->leaf_count++;
     leaves_->leaves[index] = leaf;
     leaves_->leaves[index].first_row = rows;
     if (rows < kListedRows) std::fill_n(leaves_->leaf_of_row + rows, kListedRows - rows, index);
-    rows += norms ? call.leaf_rows : ceil_div(int64_t(leaf.columns), params_.columns);
+    rows += norms ? call.leaf_rows : ceil_div(int64_t(leaf.columns), call.spec.columns);
   }
   if (rows > INT32_MAX - kMaxWorld) throw std::invalid_argument("x has over 2^31 rows");
-  params_.total_rows = rows;
+  call.params.total_rows = rows;
 }
 
 void Launch::plan_prefetch(std::span<const char> weight) {
   const size_t share = std::min(weight.size(), kPrefetchBytes) / grid_.blocks / grid_.ranks;
   const size_t lines = std::min(share, kPrefetchBlockBytes) / kCacheLineBytes;
-  params_.prefetch = {weight.data(), uint32_t(lines * kCacheLineBytes)};
-  params_.prefetches = lines && uintptr_t(weight.data()) % kWordBytes == 0;
+  const bool aligned = uintptr_t(weight.data()) % kWordBytes == 0;
+  params_.prefetch = {weight.data(), aligned ? uint32_t(lines * kCacheLineBytes) : 0};
+  kernel_.spec.prefetches = true;
 }
 
-void Launch::plan_totals(const Call& call) {
-  Backward& backward = params_.backward;
-  const int held = grid_.threads * kernel_->key.vectors * call.values_per_word();
-  grid_.shared_bytes = backward.totals() * held * sizeof(float);
-  if (grid_.shared_bytes > kSharedRowColumns * int(sizeof(float))) {
+void Launch::plan_totals() {
+  const Spec& s = spec();
+  if (runtime::shared_bytes(s) > kSharedRowColumns * int(sizeof(float))) {
     throw std::invalid_argument("the totals of these rows do not fit shared memory");
   }
-  backward.teams = grid_.blocks;
-  if (backward.totals()) totals_ = &totals_kernel();
+  params_.backward.teams = grid_.blocks;
+  totals_ = {.skeleton = "totals",
+             .spec = {.dtype = Dtype::kFloat32,
+                      .columns = s.columns,
+                      .vectors = 1,
+                      .threads = kTotalsThreads,
+                      .cluster = 1,
+                      .resident = kTotalsThreads,
+                      .world = 1,
+                      .stacked = s.stacked,
+                      .weight_total = s.weight_total}};
 }
 
 void Launch::cut_into_pieces(const Call& call, int row_vectors) {
   Peers& peers = params_.peers;
+  Spec& s = kernel_.spec;
   const Exchange& exchange = *call.exchange;
-  const int64_t unit = exchange.owners ? peers.world : 1;
+  const int64_t unit = exchange.owners ? s.world : 1;
   int64_t most = kLocalPieceRows;
   if (!exchange.local) {
     peers.lamport_bytes = lamport_bytes(peers.workspace_bytes);
     peers.staging_bytes = staging_bytes(peers.workspace_bytes);
     const int64_t row = exchange.fp8_wire
-                            ? int64_t(ceil_div(params_.columns, kPacketValues)) * kPacketBytes
+                            ? int64_t(ceil_div(s.columns, kPacketValues)) * kPacketBytes
                             : int64_t(row_vectors) * kWordBytes;
-    const int words = RecordSections(params_, call.element_bytes(), kernel_->key.features).words();
-    const int64_t record = round_up(int64_t(words) * kWordBytes, kCacheLineBytes);
     const SlotRoom& room = exchange.room;
     const int64_t slot =
-        (room.rows + room.rows_per_rank * peers.world) * row + room.records * record;
+        (room.rows + room.rows_per_rank * s.world) * row + room.records * RecordSections(s).bytes();
     if (slot) most = peers.lamport_bytes / slot;
     if (exchange.staging) most = std::min(most, peers.staging_bytes / row);
     most -= most % unit;
     if (most == 0) {
-      throw std::invalid_argument("rows of " + std::to_string(params_.columns) +
+      throw std::invalid_argument("rows of " + std::to_string(s.columns) +
                                   " columns do not fit the workspace; raise workspace_bytes");
     }
-    peers.row_bytes = row;
-    peers.record_bytes = record;
+    s.row_bytes = row;
   }
   const int64_t even = round_up(ceil_div(slots_, ceil_div(slots_, most)), unit);
-  peers.area_bytes = even * peers.row_bytes;
+  peers.area_bytes = even * s.row_bytes;
   piece_slots_ = std::min(even, slots_);
 }
 
 void Launch::take_fingerprint(const Call& call) {
-  const Params& p = params_;
+  const Spec& s = spec();
   uint64_t hash = call.identity;
   auto mix = [&](auto... values) { hash = mixed(hash, values...); };
   for (char letter : call.exchange->name) mix(letter);
-  mix(call.exchange->sharded, call.dtype, call.elements, p.columns, p.peers.world);
-  mix(kernel_->key.vectors, grid_.blocks, grid_.threads, grid_.cluster, piece_slots_);
-  if (p.peers.owners_by_warp) mix(true);
+  mix(call.exchange->sharded, s.dtype, call.elements, s.columns, s.world);
+  mix(s.vectors, grid_.blocks, s.threads, s.cluster, piece_slots_);
+  if (params_.owners_by_warp) mix(true);
   params_.peers.fingerprint = hash >> 32;
 }
 
@@ -190,25 +226,38 @@ void Launch::set_pair(const Call& call) {
   pair.workspaces += pair.control_at;
   pair.lamport_at = kPairControlBytes;
   pair.lamport_bytes = pair_bytes(pair.workspace_bytes);
-  uint64_t hash = mixed(1, call.dtype, call.elements, call.columns, pair.world);
+  uint64_t hash = mixed(1, spec().dtype, call.elements, call.columns, spec().world);
   for (char letter : call.program) hash = mixed(hash, letter);
   pair.fingerprint = hash >> 32;
   // A program may have been planned for a larger workspace. Its starts then send nothing.
-  if (slots_ * pair.world * pair.row_bytes > pair.lamport_bytes) pair.lamport_bytes = 0;
+  if (slots_ * spec().world * spec().row_bytes > pair.lamport_bytes) pair.lamport_bytes = 0;
+}
+
+std::vector<Kernel> Launch::kernels() const {
+  std::vector<Kernel> all = {kernel_};
+  for (const auto& other : {first_.kernel(), next_.kernel(), totals_}) {
+    if (other) all.push_back(*other);
+  }
+  return all;
+}
+
+void Launch::load(const std::string& description) const {
+  for (const Kernel& kernel : kernels()) kernels::load(kernel, description);
 }
 
 void Launch::launch_pieces(Params& p, void* stream) const {
+  const runtime::Function function = kernels::function(kernel_);
   runtime::Grid grid = grid_;
   for (int64_t first = 0; first < slots_; first += piece_slots_) {
     p.first_row = first / slots_per_row_;
     p.rows = std::min<int64_t>(piece_slots_, slots_ - first);
-    grid.blocks =
-        std::min<int64_t>(grid_.blocks, ceil_div(int64_t(p.rows), teams_per_block_) * grid.cluster);
+    grid.blocks = std::min<int64_t>(grid_.blocks,
+                                    ceil_div(int64_t(p.rows), teams_per_block_) * spec().cluster);
     p.peers.epoch_share = p.pair.epoch_share = (1 << kEpochShift) / grid.blocks;
     p.peers.epoch_remainder = p.pair.epoch_remainder = (1 << kEpochShift) % grid.blocks;
     const bool last = first + piece_slots_ >= slots_ && !next_ && !totals_;
     p.next_is_ours = grid.dependent_launch && !last;
-    runtime::launch(*kernel_, grid, p, stream);
+    runtime::launch(function, spec(), grid, &p, stream);
   }
 }
 
@@ -225,10 +274,8 @@ void Launch::run(void* stream) const {
   p.peers = {};
   p.next_is_ours = false;
   runtime::Grid grid = grid_;
-  grid.blocks = p.backward.totals() * ceil_div(p.columns, kTotalsColumns);
-  grid.threads = totals_->max_threads;
-  grid.shared_bytes = 0;
-  runtime::launch(*totals_, grid, p, stream);
+  grid.blocks = spec().totals() * ceil_div(spec().columns, kTotalsColumns);
+  runtime::launch(kernels::function(*totals_), totals_->spec, grid, &p, stream);
 }
 
 }  // namespace car

@@ -1,4 +1,4 @@
-// From a call to its kernel launches: which instantiation, what grid, how many pieces.
+// From a call to its kernel launches: which kernels, what grid, how many pieces.
 //
 // All of it follows from the call and the group's limits, which are equal on every rank. Nothing is
 // asked of the device, because ranks must agree on the grid and GPUs of one model differ.
@@ -16,27 +16,31 @@ namespace car {
 class Launch {
  public:
   // Throws std::invalid_argument if the call cannot run within the limits.
-  Launch(const Call& call, const Limits& limits, std::optional<Shape> shape = std::nullopt);
+  Launch(Call call, const Limits& limits, std::optional<Shape> shape = std::nullopt);
 
+  std::vector<Kernel> kernels() const;
+  // Compiles them if need be. See `kernels::load`.
+  void load(const std::string& description) const;
   void run(void* stream) const;
 
+  const Spec& spec() const { return kernel_.spec; }
   const runtime::Grid& grid() const { return grid_; }
   uint32_t fingerprint() const { return params_.peers.fingerprint; }
   uint32_t pair_fingerprint() const { return params_.pair.fingerprint; }
 
  private:
-  void set_leaves(const Call& call, const Limits& limits);
+  void set_leaves(Call& call, const Limits& limits);
   void launch_pieces(Params& p, void* stream) const;
   void cut_into_pieces(const Call& call, int row_vectors);
   void plan_prefetch(std::span<const char> weight);
-  void plan_totals(const Call& call);
+  void plan_totals();
   void take_fingerprint(const Call& call);
   void set_pair(const Call& call);
 
   Params params_;
   std::shared_ptr<LeafParams> leaves_;  // all but its Params, if the call has several arrays
-  const Kernel* kernel_ = nullptr;
-  const Kernel* totals_ = nullptr;  // follows it, in a backward call that has any
+  Kernel kernel_;
+  std::optional<Kernel> totals_;  // follows it, in a backward call that has any
   ProductLaunch first_, next_;
   runtime::Grid grid_{};
   int64_t slots_ = 0;
@@ -45,7 +49,7 @@ class Launch {
   int slots_per_row_ = 1;    // W with a sharded residual, where `first_row` counts rows of a share
 };
 
-// Sets the island tables. `second_island` has a bit for each of its ranks, and is 0 for one island.
-void set_islands(Peers& peers, uint32_t second_island);
+// `second_island` has a bit for each of its ranks.
+Islands islands_of(int world, uint32_t second_island);
 
 }  // namespace car

@@ -1,14 +1,15 @@
 #include "host/product.h"
 
-#include <algorithm>
-#include <bit>
 #include <stdexcept>
 
 namespace car {
 
-void add_product_kernels(std::vector<ProductKernel>&);  // in instances/
-
 namespace {
+
+// The box of a weight that a warp takes at a time, and the warps of a block.
+struct ProductShape {
+  int depth, columns, warps;
+};
 
 // These are tuned on Hopper. They change the order of a sum, and never depend on the rows.
 
@@ -27,14 +28,13 @@ int clusters_of(const Product& product, const ProductShape& shape) {
 }
 
 ProductShape choose_shape(const Product& product, int multiprocessors, bool follows_exchange) {
-  const int rows = round_up(product.rows, kRowsAtOnce);
-  const ProductShape wide{rows, 32, 128, 4, product.transposed};
-  const ProductShape deep{rows, 64, 64, 4, product.transposed};
+  const ProductShape wide{32, 128, 4};
+  const ProductShape deep{64, 64, 4};
   const int clusters = clusters_of(product, deep);
   // A transposed weight's cache lines run along its depth.
   if (product.transposed) return clusters > multiprocessors ? wide : deep;
   if (clusters * deep.columns >= (follows_exchange ? kWideColumnsAhead : kWideColumns)) return wide;
-  return !follows_exchange && product.depth >= kDeep ? deep : ProductShape{rows, 32, 64, 8, false};
+  return !follows_exchange && product.depth >= kDeep ? deep : ProductShape{32, 64, 8};
 }
 
 // The largest that gives each block a multiprocessor. Above two, some of those are left over.
@@ -50,15 +50,6 @@ int choose_cluster(const Product& product, const ProductShape& shape, int multip
 
 }  // namespace
 
-const std::vector<ProductKernel>& product_kernels() {
-  static const auto& table = *[] {
-    auto* made = new std::vector<ProductKernel>;  // XLA's threads may outlive static objects
-    add_product_kernels(*made);
-    return made;
-  }();
-  return table;
-}
-
 ProductLaunch::ProductLaunch(const Product& product, Dtype dtype, const Limits& limits,
                              bool follows_exchange)
     : product_(product) {
@@ -69,15 +60,23 @@ ProductLaunch::ProductLaunch(const Product& product, Dtype dtype, const Limits& 
         "this GPU has no kernels for products; recompile the program on it");
   }
   const ProductShape shape = choose_shape(product, multiprocessors, follows_exchange);
-  kernel_ = &*std::ranges::find_if(product_kernels(), [&](const ProductKernel& kernel) {
-    return kernel.dtype == dtype && kernel.shape == shape;
-  });
   const int cluster = choose_cluster(product, shape, multiprocessors);
+  const int threads = shape.warps * kWarp;
+  kernel_ = {.skeleton = "product",
+             .spec = {.dtype = dtype,
+                      .vectors = 1,
+                      .threads = threads,
+                      .cluster = cluster,
+                      .resident = threads,
+                      .world = 1,
+                      .box_rows = round_up(product.rows, kRowsAtOnce),
+                      .box_depth = shape.depth,
+                      .box_columns = shape.columns,
+                      .transposed = product.transposed,
+                      .follows_exchange = follows_exchange}};
   params_ = {.rows = uint32_t(product.rows),
              .depth = uint32_t(product.depth),
-             .cluster_shift = uint32_t(std::countr_zero(unsigned(cluster))),
-             .next_is_ours = limits.dependent_launch,
-             .follows_exchange = follows_exchange};
+             .next_is_ours = limits.dependent_launch};
   uint32_t clusters = 0;
   for (size_t i = 0; i < product.weights.size(); ++i) {
     params_.weights[i].columns = product.weights[i].columns;
@@ -86,9 +85,6 @@ ProductLaunch::ProductLaunch(const Product& product, Dtype dtype, const Limits& 
   // The first product waits for all earlier work, which may write the weights of both.
   grid_ = {.blocks = int(clusters) * cluster,
            .ranks = 1,
-           .threads = shape.warps * int(kWarp),
-           .cluster = cluster,
-           .shared_bytes = shape.shared_bytes(),
            .dependent_launch = limits.dependent_launch && follows_exchange,
            .beside_product = true};
 }
@@ -97,13 +93,13 @@ void ProductLaunch::run(void* stream) const {
   for (int copy = 0; kernel_ && copy < product_.copies; ++copy) {
     auto at = [&](const Tensor& t) { return t.data + copy * t.rank_stride; };
     ProductParams p = params_;
-    p.next_is_ours &= !p.follows_exchange || copy + 1 < product_.copies;
+    p.next_is_ours &= !kernel_->spec.follows_exchange || copy + 1 < product_.copies;
     p.input = at(product_.input);
     for (size_t i = 0; i < product_.weights.size(); ++i) {
       p.weights[i].values = at(product_.weights[i].values);
       p.weights[i].out = at(product_.weights[i].out);
     }
-    runtime::launch(*kernel_, grid_, p, stream);
+    runtime::launch(kernels::function(*kernel_), kernel_->spec, grid_, &p, stream);
   }
 }
 

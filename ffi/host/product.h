@@ -1,24 +1,25 @@
 // The launch of a product that runs inside a call, before or after its exchange.
 #pragma once
 
+#include <optional>
+
 #include "host/call.h"
 #include "host/runtime.h"
 
 namespace car {
-
-const std::vector<ProductKernel>& product_kernels();
 
 class ProductLaunch {
  public:
   // Throws std::invalid_argument if there is a product, and the GPU has no kernels for one.
   ProductLaunch(const Product& product, Dtype dtype, const Limits& limits, bool follows_exchange);
 
-  explicit operator bool() const { return kernel_ != nullptr; }
+  explicit operator bool() const { return bool(kernel_); }
+  const std::optional<Kernel>& kernel() const { return kernel_; }
   void run(void* stream) const;
 
  private:
   Product product_;
-  const ProductKernel* kernel_ = nullptr;
+  std::optional<Kernel> kernel_;
   ProductParams params_{};
   runtime::Grid grid_{};
 };

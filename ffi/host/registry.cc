@@ -4,8 +4,6 @@
 #include <stdexcept>
 #include <vector>
 
-#include "host/product.h"
-
 namespace car::registry {
 namespace {
 
@@ -19,6 +17,8 @@ struct Entry {
 std::mutex mutex;
 std::vector<Entry>& entries = *new std::vector<Entry>;  // XLA's threads may outlive static objects
 
+auto& devices = *new std::map<int, runtime::Device>;
+
 void put(Entry entry) {
   std::lock_guard lock(mutex);
   std::erase_if(entries, [&](const Entry& e) {
@@ -31,21 +31,17 @@ void put(Entry entry) {
 }  // namespace
 
 const runtime::Device& device(int ordinal) {
-  struct Slot {
-    std::mutex mutex;
-    std::atomic<bool> loaded;
-    runtime::Device device;
-  };
-  static auto& slots = *new std::map<int, Slot>;
-  std::unique_lock finding(mutex);
-  Slot& slot = slots[ordinal];
-  finding.unlock();  // Loading is slow, and other devices need not wait for it.
-  if (!slot.loaded) {
-    std::lock_guard lock(slot.mutex);
-    if (!slot.loaded) slot.device = runtime::load(all_kernels(), product_kernels());
-    slot.loaded = true;
-  }
-  return slot.device;
+  std::lock_guard lock(mutex);
+  const auto found = devices.find(ordinal);
+  return found != devices.end() ? found->second
+                                : devices.emplace(ordinal, runtime::describe()).first->second;
+}
+
+std::vector<int> ordinals() {
+  std::lock_guard lock(mutex);
+  std::vector<int> found;
+  for (const auto& [ordinal, _] : devices) found.push_back(ordinal);
+  return found;
 }
 
 void add(const std::string& key, int ordinal, Member member) { put({key, ordinal, member, ""}); }

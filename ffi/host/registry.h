@@ -3,6 +3,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "host/group.h"
 
@@ -14,8 +15,10 @@ struct Member {
   uint32_t partition = 0;
 };
 
-// Loads the kernels on the current context, once for each device.
+// The first call for an ordinal needs its context to be current.
 const runtime::Device& device(int ordinal);
+// Those that have been asked for.
+std::vector<int> ordinals();
 
 // The newest entry wins, so that a program attaches to the connection that lowering last saw.
 void add(const std::string& key, int ordinal, Member member);

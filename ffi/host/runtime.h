@@ -3,33 +3,39 @@
 #pragma once
 
 #include <cstddef>
-#include <span>
+#include <string>
 
-#include "shared/kernel_table.h"
 #include "shared/product_params.h"
 
 namespace car::runtime {
 
 struct Device {
+  int architecture;  // 10 * major + minor
   int multiprocessors;
-  bool hopper;    // or later: it has clusters and programmatic dependent launch
-  bool products;  // it also has the shared memory for those kernels
+  bool products;  // it has the shared memory and the driver for those kernels
+
+  // Then it has clusters and programmatic dependent launch.
+  bool since_hopper() const { return architecture >= 90; }
 };
 
+// A block's threads and a cluster's blocks are in the kernel's Spec.
 struct Grid {
-  int blocks, ranks, threads, cluster;
-  int shared_bytes;
+  int blocks, ranks;
   bool dependent_launch;
   // A multiprocessor divides its cache and its shared memory anew only when it is empty.
   bool beside_product = false;
 };
 
-// Loads every kernel now. A lazy load could block behind a peer's kernel that waits for us.
-Device load(const KernelTable& kernels, std::span<const ProductKernel> products = {});
+using Function = void*;
 
-// For a kernel of Rows::kLeaves, `params` must be LeafParams.
-void launch(const Kernel& kernel, const Grid& grid, const Params& params, void* stream);
-void launch(const ProductKernel& kernel, const Grid& grid, const ProductParams& params,
+uintptr_t context();
+Device describe();
+
+// The kernel `name` of a compiler's image, ready to be launched without any further wait.
+Function load(const std::string& image, const std::string& name, const Spec& spec);
+
+// `params` are those that the kernel's source names.
+void launch(Function function, const Spec& spec, const Grid& grid, const void* params,
             void* stream);
 bool is_capturing(void* stream);
 
@@ -42,7 +48,13 @@ void synchronize();
 // Zeroed host memory that every GPU can reach at the same address. It is never freed.
 void* allocate_mapped(size_t bytes);
 
-// The toolkit that built the kernels, as 1000 * major + 10 * minor.
-int cuda_version();
+// A block's dynamic shared memory: a product's stages, a stashed row, or a team's totals.
+constexpr int shared_bytes(const Spec& s) {
+  if (s.box_rows) return ProductMemory(s).bytes;
+  if (s.rows == Rows::kGeneral && s.norm && s.columns <= kSharedRowColumns) {
+    return round_up(s.columns, 8) * sizeof(float);
+  }
+  return s.totals() * s.threads * s.vectors * s.values_per_word() * sizeof(float);
+}
 
 }  // namespace car::runtime

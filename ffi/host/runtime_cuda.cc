@@ -1,60 +1,44 @@
-#include <cuda_runtime_api.h>
+// runtime.h through the driver alone, which is opened at its first use. So the module imports on a
+// machine without one, and serves CUDA 12 and 13 alike.
+#include <cuda.h>
+#include <dlfcn.h>
 
-#include <algorithm>
 #include <cstring>
 #include <stdexcept>
-#include <string>
 
 #include "host/runtime.h"
 
 namespace car::runtime {
 namespace {
 
-void check(cudaError_t status, const char* action) {
-  if (status == cudaSuccess) return;
-  cudaGetLastError();
-  throw std::runtime_error(std::string(action) + " failed: " + cudaGetErrorString(status));
+void* symbol(const char* name) {
+  static void* const driver = dlopen("libcuda.so.1", RTLD_NOW);
+  if (!driver) throw std::runtime_error("there is no NVIDIA driver");
+  if (void* found = dlsym(driver, name)) return found;
+  throw std::runtime_error(std::string("the NVIDIA driver is too old to have ") + name);
 }
 
-int attribute(cudaDeviceAttr which) {
-  int device = 0, value = 0;
-  check(cudaGetDevice(&device), "finding the current GPU");
-  check(cudaDeviceGetAttribute(&value, which, device), "reading a GPU attribute");
+// cuda.h defines some names as macros for their versions, which the second step spells out.
+#define CAR_SPELL(name) #name
+#define CAR_DRIVER(name)                                                                  \
+  [] {                                                                                    \
+    static const auto found = reinterpret_cast<decltype(&name)>(symbol(CAR_SPELL(name))); \
+    return found;                                                                         \
+  }()
+
+void check(CUresult status, const char* action) {
+  if (status == CUDA_SUCCESS) return;
+  const char* text = nullptr;
+  CAR_DRIVER(cuGetErrorString)(status, &text);
+  throw std::runtime_error(std::string(action) + " failed: " + (text ? text : "an unknown error"));
+}
+
+int attribute(CUdevice_attribute which) {
+  CUdevice device = 0;
+  int value = 0;
+  check(CAR_DRIVER(cuCtxGetDevice)(&device), "finding the current GPU");
+  check(CAR_DRIVER(cuDeviceGetAttribute)(&value, which, device), "reading a GPU attribute");
   return value;
-}
-
-const void* address(const auto& kernel) { return reinterpret_cast<const void*>(kernel.function); }
-
-void reserve_shared_memory(const void* function, int bytes) {
-  check(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
-        "reserving shared memory");
-}
-
-void launch_function(const void* function, const Grid& grid, const void* params, void* stream) {
-  cudaLaunchAttribute attributes[3] = {};
-  cudaLaunchConfig_t config = {};
-  config.gridDim = dim3(grid.blocks, grid.ranks);
-  config.blockDim = dim3(grid.threads);
-  config.dynamicSmemBytes = grid.shared_bytes;
-  config.stream = static_cast<cudaStream_t>(stream);
-  config.attrs = attributes;
-  if (grid.cluster > 1) {
-    cudaLaunchAttribute& cluster = attributes[config.numAttrs++];
-    cluster.id = cudaLaunchAttributeClusterDimension;
-    cluster.val.clusterDim = {unsigned(grid.cluster), 1, 1};
-  }
-  if (grid.dependent_launch) {
-    cudaLaunchAttribute& early = attributes[config.numAttrs++];
-    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    early.val.programmaticStreamSerializationAllowed = 1;
-  }
-  if (grid.beside_product) {
-    cudaLaunchAttribute& room = attributes[config.numAttrs++];
-    room.id = cudaLaunchAttributePreferredSharedMemoryCarveout;
-    room.val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
-  }
-  void* arguments[] = {const_cast<void*>(params)};
-  check(cudaLaunchKernelExC(&config, function, arguments), "launching the kernel");
 }
 
 // The first that knows a launch's preference for shared memory.
@@ -62,62 +46,95 @@ constexpr int kProductsDriver = 12050;
 
 }  // namespace
 
-Device load(const KernelTable& kernels, std::span<const ProductKernel> products) {
-  cudaFuncAttributes attributes = {};
-  for (const Kernel& kernel : kernels) {
-    check(cudaFuncGetAttributes(&attributes, address(kernel)), "loading the kernels");
-    if (kernel.key.rows != Rows::kGeneral && kernel.key.pass != Pass::kBackward) continue;
-    reserve_shared_memory(address(kernel), kSharedRowColumns * sizeof(float));
-  }
+uintptr_t context() {
+  CUcontext current = nullptr;
+  check(CAR_DRIVER(cuCtxGetCurrent)(&current), "finding the current GPU");
+  return uintptr_t(current);
+}
+
+Device describe() {
   int driver = 0;
-  check(cudaDriverGetVersion(&driver), "reading the driver's version");
-  // What counts is the architecture that the code is for, which may be older than the card's.
-  const bool hopper = attributes.ptxVersion >= 90;
-  const int room = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
-  auto fits = [&](const ProductKernel& kernel) { return kernel.shape.shared_bytes() < room; };
-  const bool multiplies =
-      hopper && driver >= kProductsDriver && std::ranges::all_of(products, fits);
-  for (const ProductKernel& kernel : products.first(multiplies ? products.size() : 0)) {
-    check(cudaFuncGetAttributes(&attributes, address(kernel)), "loading the kernels");
-    reserve_shared_memory(address(kernel), kernel.shape.shared_bytes());
-  }
-  return {attribute(cudaDevAttrMultiProcessorCount), hopper, multiplies};
+  check(CAR_DRIVER(cuDriverGetVersion)(&driver), "reading the driver's version");
+  Device device{10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+                    attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
+                attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)};
+  const int room = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
+  device.products = device.since_hopper() && driver >= kProductsDriver && room > kMostProductBytes;
+  return device;
 }
 
-void launch(const Kernel& kernel, const Grid& grid, const Params& params, void* stream) {
-  launch_function(address(kernel), grid, &params, stream);
+Function load(const std::string& image, const std::string& name, const Spec& spec) {
+  CUmodule module;
+  CUfunction function;
+  check(CAR_DRIVER(cuModuleLoadData)(&module, image.c_str()), "loading the kernel");
+  // Under lazy loading, this is what brings the code to the GPU.
+  check(CAR_DRIVER(cuModuleGetFunction)(&function, module, name.c_str()), "loading the kernel");
+  check(CAR_DRIVER(cuFuncSetAttribute)(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                       shared_bytes(spec)),
+        "reserving shared memory");
+  return function;
 }
 
-void launch(const ProductKernel& kernel, const Grid& grid, const ProductParams& params,
+void launch(Function function, const Spec& spec, const Grid& grid, const void* params,
             void* stream) {
-  launch_function(address(kernel), grid, &params, stream);
+  CUlaunchAttribute attributes[3] = {};
+  CUlaunchConfig config = {.gridDimX = unsigned(grid.blocks),
+                           .gridDimY = unsigned(grid.ranks),
+                           .gridDimZ = 1,
+                           .blockDimX = unsigned(spec.threads),
+                           .blockDimY = 1,
+                           .blockDimZ = 1,
+                           .sharedMemBytes = unsigned(shared_bytes(spec)),
+                           .hStream = static_cast<CUstream>(stream),
+                           .attrs = attributes};
+  auto add = [&](CUlaunchAttributeID id) -> CUlaunchAttributeValue& {
+    attributes[config.numAttrs].id = id;
+    return attributes[config.numAttrs++].value;
+  };
+  if (spec.cluster > 1) {
+    add(CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION).clusterDim = {unsigned(spec.cluster), 1, 1};
+  }
+  if (grid.dependent_launch) {
+    add(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)
+        .programmaticStreamSerializationAllowed = 1;
+  }
+  if (grid.beside_product) {
+    add(CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT).sharedMemCarveout =
+        CU_SHAREDMEM_CARVEOUT_MAX_SHARED;
+  }
+  void* arguments[] = {const_cast<void*>(params)};
+  check(
+      CAR_DRIVER(cuLaunchKernelEx)(&config, static_cast<CUfunction>(function), arguments, nullptr),
+      "launching the kernel");
 }
 
 bool is_capturing(void* stream) {
-  cudaStreamCaptureStatus status;
-  check(cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &status), "querying the stream");
-  return status != cudaStreamCaptureStatusNone;
+  CUstreamCaptureStatus status;
+  check(CAR_DRIVER(cuStreamIsCapturing)(static_cast<CUstream>(stream), &status),
+        "querying the stream");
+  return status != CU_STREAM_CAPTURE_STATUS_NONE;
 }
 
 void fill(void* to, int byte, size_t bytes) {
-  check(cudaMemsetAsync(to, byte, bytes, nullptr), "filling the workspace");
-  check(cudaStreamSynchronize(nullptr), "filling the workspace");
+  check(CAR_DRIVER(cuMemsetD8Async)(CUdeviceptr(to), byte, bytes, nullptr),
+        "filling the workspace");
+  check(CAR_DRIVER(cuStreamSynchronize)(nullptr), "filling the workspace");
 }
 
 void copy(void* to, const void* from, size_t bytes) {
-  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, nullptr), "reaching the workspace");
-  check(cudaStreamSynchronize(nullptr), "reaching the workspace");
+  check(CAR_DRIVER(cuMemcpyAsync)(CUdeviceptr(to), CUdeviceptr(from), bytes, nullptr),
+        "reaching the workspace");
+  check(CAR_DRIVER(cuStreamSynchronize)(nullptr), "reaching the workspace");
 }
 
-void synchronize() { check(cudaDeviceSynchronize(), "waiting for the GPU"); }
+void synchronize() { check(CAR_DRIVER(cuCtxSynchronize)(), "waiting for the GPU"); }
 
 void* allocate_mapped(size_t bytes) {
   void* memory = nullptr;
-  check(cudaHostAlloc(&memory, bytes, cudaHostAllocMapped | cudaHostAllocPortable),
+  check(CAR_DRIVER(cuMemHostAlloc)(&memory, bytes,
+                                   CU_MEMHOSTALLOC_DEVICEMAP | CU_MEMHOSTALLOC_PORTABLE),
         "allocating mapped host memory");
   return std::memset(memory, 0, bytes);
 }
-
-int cuda_version() { return CUDART_VERSION; }
 
 }  // namespace car::runtime

@@ -1,6 +1,7 @@
 #include "host/shapes.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 
 #include "shared/workspace_layout.h"
@@ -11,6 +12,9 @@ namespace {
 constexpr int kWarpThreads = kWarp;
 constexpr int kGeneralVectors = kWarp * kWarp;  // that a general kernel's block covers at a time
 constexpr int kMostVectors = 4;
+// So many threads have 128 registers each, which is enough for any call.
+constexpr int kMostThreads = 512;
+constexpr int kNarrowThreads = 128;
 
 // A multiprocessor has four schedulers, so that many warps issue without waiting for each other.
 constexpr int kSchedulers = 4;
@@ -25,6 +29,8 @@ constexpr int kUnqueuedExpertWarps = kSchedulers;
 constexpr int kUnqueuedWideningWarps = kUnqueuedWarps - 1;
 // A row's only block is slower than two halves from this many warps, which all wait at once.
 constexpr int kHalvedWarps = 14;
+// In an exchange that holds up to this many rows a multiprocessor.
+constexpr int kMostHalvedRows = 16;
 // Fewer blocks than this cannot ask for a prefetch as fast as the memory delivers it.
 constexpr int kPrefetchingBlocks = 32;
 // Narrow rows take a vector a thread up to this many warps a multiprocessor.
@@ -47,68 +53,44 @@ int usual_vectors(const Call& call) {
   return call.exchange->fp8_wire ? kPacketValues / kWarpThreads / call.values_per_word() : 2;
 }
 
-// The kernels that can run a call, and the most specialised of each shape, which the table lists
-// last.
-class Candidates {
- public:
-  explicit Candidates(const Call& call) {
-    const unsigned needed = features_needed(call.params);
-    for (const Kernel& kernel : call.exchange->kernels) {
-      const KernelKey& key = kernel.key;
-      if (key.pass != call.pass || key.dtype != call.dtype) continue;
-      if (!can_run(key.features, needed)) continue;
-      if (key.world && uint32_t(key.world) != call.params.peers.world) continue;
-      // A kernel for many rows also takes one a team.
-      best_[key.vectors][int(key.rows)] = &kernel;
-      if (key.rows == Rows::kMany) best_[key.vectors][int(Rows::kOne)] = &kernel;
-    }
-  }
-
-  const Kernel* best(int vectors, Rows rows) const { return best_[vectors][int(rows)]; }
-
- private:
-  const Kernel* best_[kMostVectors + 1][kKindsOfRows] = {};
-};
-
-bool is_aligned(const Params& p, int values_per_word) {
-  uint64_t bits = 0;
-  for (const Tensor* t :
-       {&p.x, &p.residual, &p.weight, &p.bias, &p.pre_weight, &p.experts.shared, &p.out_residual,
-        &p.out_norm, &p.backward.input, &p.norm_bias, &p.expert_bias.bias}) {
-    bits |= reinterpret_cast<uintptr_t>(t->data) | t->rank_stride;
-  }
-  bits |= reinterpret_cast<uintptr_t>(p.out_quant.data);
-  return bits % kWordBytes == 0 && (p.columns | p.last_columns) % values_per_word == 0;
+std::array<const Tensor*, 11> tensors_of_words(const Params& p) {
+  return {&p.x,          &p.residual,       &p.weight,       &p.bias,
+          &p.pre_weight, &p.experts.shared, &p.out_residual, &p.out_norm,
+          &p.norm_bias,  &p.backward.input, &p.experts.bias};
 }
 
 class Chooser {
  public:
-  Chooser(const Call& call, const Params& p, const Limits& limits)
-      : call_(call), p_(p), limits_(limits), candidates_(call) {}
+  Chooser(const Call& call, const Limits& limits)
+      : call_(call), p_(call.params), spec_(call.spec), limits_(limits) {}
 
   // A one-row kernel is taken where every row can have a team of its own.
   Fit fit(Shape shape) const {
+    if (shape.general) return fit(shape, Rows::kGeneral);
     if (shape.narrow) return narrow(shape.vectors);
+    const bool pipelines =
+        !local() && !call_.exchange->low_latency && call_.exchange->name != "finish";
+    if (pipelines || (shape.looping && !local())) return fit(shape, Rows::kMany);
     const Fit straight = fit(shape, Rows::kOne);
     return local() || straight.teams >= p_.total_rows ? straight : fit(shape, Rows::kMany);
   }
 
   Fit best() const {
     const Fit general = fit({usual_vectors(call_), 1}, Rows::kGeneral);
-    if (!is_aligned(p_, call_.values_per_word()) || p_.scale_scope == ScaleScope::kAny) {
+    if (!has_whole_words(call_) || spec_.scale_scope() == ScaleScope::kAny) {
       return general;
     }
     if (Fit f = best_narrow(); f.teams) return f;
     const int64_t rows = p_.total_rows;
-    const int warps = ceil_div(p_.columns, call_.values_per_word() * kWarpThreads);
+    const int warps = ceil_div(spec_.columns, call_.values_per_word() * kWarpThreads);
     const int spread = widest_spread(warps);
 
     // Once warps queue for a multiprocessor, fewer and wider ones have less to issue in all.
     const int unqueued = unqueued_warps();
     if (call_.exchange->low_latency && warps > unqueued * spread) {
-      for (int vectors : {2, kMostVectors}) {
-        if (Fit f = most_even(vectors); f.teams) return f;
-      }
+      if (Fit f = most_even(2); f.teams) return f;
+      // This has room for two rows on a multiprocessor at once.
+      if (Fit f = most_even(kMostVectors); f.teams && spec_.world == 2) return f;
     }
     // With more vectors a thread, the norm's weight is loaded late, and would wait for the
     // prefetch.
@@ -118,11 +100,12 @@ class Chooser {
       if (Fit f = smallest_cluster(1, std::max(spread, cluster), rows); f.teams) return f;
     }
     // Few rows are a race against latency, which one vector a thread wins.
-    if (!local() || (rows <= limits_.multiprocessors && warps <= unqueued * spread)) {
+    if (local() ? rows <= limits_.multiprocessors && warps <= unqueued * spread
+                : call_.exchange->low_latency) {
       if (Fit f = smallest_cluster(1, spread, rows); f.teams) return halved(f);
     }
     // Many rows are a stream, in which more vectors a thread mean fewer instructions a byte.
-    if (local() && streams() && warps > kMostVectors) {
+    if (local() && streams() && warps > kMostVectors && spec_.is_light()) {
       if (Fit f = smallest_cluster(kMostVectors, 1, 1); f.teams) return f;
     }
     if (spread > 1) {
@@ -135,26 +118,27 @@ class Chooser {
   // Teams keep totals over their rows, so they loop even without an exchange. As few are taken as
   // need no more turns, since each one's totals must be added to the others'.
   Fit backward() const {
-    if (!is_aligned(p_, call_.values_per_word())) return {};
+    if (!has_whole_words(call_)) return {};
     Fit f = fit({usual_vectors(call_), 1}, Rows::kMany);
     if (!f.teams) return f;
     if (local()) {
-      const int resident = f.kernel->resident_threads;
-      f.teams = limits_.multiprocessors * std::clamp(resident / f.threads, 1, kMostBackwardBlocks);
+      f.teams =
+          limits_.multiprocessors * std::clamp(f.resident / f.threads, 1, kMostBackwardBlocks);
     }
-    if (p_.backward.totals()) f.teams = std::min<int64_t>(f.teams, call_.scratch_rows);
+    if (spec_.totals()) f.teams = std::min<int64_t>(f.teams, call_.scratch_rows);
     f.teams = ceil_div(int64_t(p_.total_rows), ceil_div(int64_t(p_.total_rows), f.teams));
     return f;
   }
 
   Fit leaves() const {
     if (!call_.exchange->squares) return fit({usual_vectors(call_), 1}, Rows::kLeaves);
-    const Kernel* kernel = candidates_.best(kMostVectors, Rows::kLeaves);
     // A warp takes a row, and the warps spread over all multiprocessors.
     const int blocks = std::min(kMaxBlocks, limits_.multiprocessors);
-    const int warps =
-        std::min<int64_t>(ceil_div(p_.total_rows, blocks), kernel->max_threads / kWarpThreads);
-    return {.kernel = kernel,
+    const int warps = std::bit_ceil(
+        std::min<uint32_t>(ceil_div(p_.total_rows, blocks), kMostThreads / kWarpThreads));
+    return {.rows = Rows::kLeaves,
+            .vectors = kMostVectors,
+            .resident = kMostThreads,
             .threads = warps * kWarpThreads,
             .lanes = kWarpThreads,
             .teams = blocks * warps};
@@ -162,11 +146,12 @@ class Chooser {
 
  private:
   bool local() const { return call_.exchange->local; }
+  bool experts() const { return spec_.source != SourceKind::kPlain; }
   bool streams() const { return p_.total_rows >= int64_t(kStreamRows) * limits_.multiprocessors; }
 
   int unqueued_warps() const {
-    if (p_.source != SourceKind::kPlain) return local() ? kUnqueuedWarps : kUnqueuedExpertWarps;
-    const bool widens = p_.float_residual || p_.full_options.wide_norm;
+    if (spec_.source != SourceKind::kPlain) return local() ? kUnqueuedWarps : kUnqueuedExpertWarps;
+    const bool widens = spec_.residual == Stored::kWider || spec_.wide_norm;
     return widens && call_.element_bytes() == 2 ? kUnqueuedWideningWarps : kUnqueuedWarps;
   }
 
@@ -174,39 +159,44 @@ class Chooser {
   Fit halved(const Fit& whole) const {
     const bool large = whole.cluster == 1 && whole.threads >= kHalvedWarps * kWarpThreads;
     const bool plain =
-        p_.source == SourceKind::kPlain && !call_.exchange->staging && !call_.exchange->fp8_wire;
-    if (!large || !plain || !p_.options.norm || streams()) return whole;
-    const Fit f = fit({whole.kernel->key.vectors, 2});
+        spec_.source == SourceKind::kPlain && !call_.exchange->staging && !call_.exchange->fp8_wire;
+    if (!large || !plain || !spec_.norm) return whole;
+    if (local() ? streams() : p_.total_rows > int64_t(kMostHalvedRows) * limits_.multiprocessors)
+      return whole;
+    const Fit f = fit({whole.vectors, 2});
     const bool enough = f.teams >= std::min<int64_t>(whole.teams, p_.total_rows);
-    return enough && f.kernel == whole.kernel ? f : whole;
+    return enough && f.rows == whole.rows ? f : whole;
   }
 
   // As with wide rows, one vector a thread wins a race against latency, and more win a stream.
   Fit best_narrow() const {
-    const int vectors = p_.columns / call_.values_per_word();
+    const int vectors = spec_.columns / call_.values_per_word();
     // While each row can have a multiprocessor, it is better off with a second warp.
     if (vectors > kWarpThreads && p_.total_rows <= limits_.multiprocessors) return {};
     const int64_t warps = int64_t(p_.total_rows) * vectors / kWarpThreads;
     const bool few = warps <= int64_t(limits_.multiprocessors) * kThinNarrowWarps;
-    for (int each : {few ? 1 : 2, 2, kMostVectors}) {
+    for (int each :
+         {few ? 1 : 2, 2, call_.element_bytes() == 4 && spec_.is_light() ? kMostVectors : 2}) {
       if (Fit f = narrow(each); f.teams) return f;
     }
     return {};
   }
 
   Fit narrow(int vectors) const {
-    const Kernel* kernel = candidates_.best(vectors, Rows::kNarrow);
-    if (!kernel || !p_.options.norm) return {};
+    // An expert source has a whole warp fetch each row's terms.
+    if (!local() || experts() || !spec_.norm) return {};
     const uint32_t word = call_.values_per_word();
     // Lanes store float32 in pairs, and values that share a scale must lie side by side in them.
-    uint32_t lanes = std::max(2u, std::bit_ceil(ceil_div(uint32_t(p_.columns), word * vectors)));
-    if (p_.out_scales.data && p_.scale_scope == ScaleScope::kLanes) {
-      lanes = std::max(lanes, p_.full_options.quant_block / word);
+    uint32_t lanes = std::max(2u, std::bit_ceil(ceil_div(uint32_t(spec_.columns), word * vectors)));
+    if (spec_.has_scales() && spec_.scale_scope() == ScaleScope::kLanes) {
+      lanes = std::max(lanes, spec_.quant_block / word);
     }
     if (lanes > kWarp) return {};
-    const int64_t threads = round_up(int64_t(p_.total_rows) * lanes, kWarpThreads);
-    return {.kernel = kernel,
-            .threads = int(std::min<int64_t>(threads, kernel->max_threads)),
+    const uint64_t threads = std::bit_ceil(uint64_t(p_.total_rows) * lanes);
+    return {.rows = Rows::kNarrow,
+            .vectors = vectors,
+            .resident = resident(vectors, Rows::kNarrow),
+            .threads = int(std::clamp<uint64_t>(threads, kWarp, kNarrowThreads)),
             .lanes = int(lanes),
             .teams = kLocalPieceRows};
   }
@@ -241,34 +231,53 @@ class Chooser {
     int64_t least = INT64_MAX;
     for (int cluster = 1; cluster <= kMaxCluster; cluster *= 2) {
       const Fit f = fit({vectors, cluster}, Rows::kOne);
-      if (f.teams < p_.total_rows || f.kernel->key.rows != Rows::kOne) continue;
+      if (f.teams < p_.total_rows) continue;
       if (best.teams && f.threads < kSchedulers * kWarpThreads) break;
       const int64_t blocks = ceil_div(int64_t(p_.total_rows) * cluster, limits_.multiprocessors);
-      if (blocks * f.threads > least) continue;
+      // Of equals, a smaller cluster has the shorter reduction, and a larger one loads experts
+      // sooner.
+      if (blocks * f.threads > least - !experts()) continue;
       best = f;
       least = blocks * f.threads;
     }
     return best;
   }
 
+  // The threads that are to fit a multiprocessor, which caps the registers of each. Rows that wait
+  // for no peer gain from more of them, as long as a thread's values fit without spilling.
+  int resident(int vectors, Rows rows) const {
+    if (!local() || rows == Rows::kGeneral) return kMostThreads;
+    if (spec_.backward) return 2 * kMostThreads;
+    const bool plain = spec_.quant <= Quant::kFp8 && !spec_.subtract_mean && spec_.is_light();
+    if (vectors == 1) return rows == Rows::kNarrow && plain ? 1280 : kMostThreads;
+    if (vectors == 2) return !experts() && spec_.operand_words() <= 6 ? 1024 : kMostThreads;
+    return spec_.is_light() ? 768 : kMostThreads;
+  }
+
   Fit fit(Shape shape, Rows rows) const {
     const bool general = rows == Rows::kGeneral;
-    Fit f{.kernel = candidates_.best(shape.vectors, rows), .cluster = shape.cluster};
-    if (!f.kernel) return f;
-    const int row_threads = ceil_div(p_.columns, call_.values_per_word() * shape.vectors);
+    Fit f{.rows = rows,
+          .vectors = shape.vectors,
+          .resident = shape.resident ? shape.resident : resident(shape.vectors, rows),
+          .cluster = shape.cluster};
+    // Packets and a pair's messages have one layout.
+    const bool fixed = call_.exchange->fp8_wire || call_.exchange->paired;
+    if (fixed && shape.vectors != usual_vectors(call_)) return f;
+    const int row_threads = ceil_div(spec_.columns, call_.values_per_word() * shape.vectors);
     f.threads = general ? kGeneralVectors / shape.vectors
                         : round_up(ceil_div(row_threads, shape.cluster), kWarpThreads);
     const bool may_cluster = limits_.clusters && !call_.exchange->sharded;
-    if (f.threads > f.kernel->max_threads || (shape.cluster > 1 && !may_cluster)) return f;
+    const int most = spec_.backward ? f.resident : kMostThreads / (shape.vectors == 4 ? 2 : 1);
+    if (f.threads > most || (shape.cluster > 1 && !may_cluster)) return f;
     if (local()) {
       f.teams = kLocalPieceRows;
     } else {
-      const int each =
-          general ? 1 : std::min(limits_.blocks_each, f.kernel->resident_threads / f.threads);
-      const int blocks = std::min(kMaxBlocks, limits_.multiprocessors * each);
+      const int each = general ? 1 : std::min(limits_.blocks_each, f.resident / f.threads);
+      const int flagged = call_.exchange->staging ? kMaxFlags / spec_.world : kMaxBlocks;
+      const int blocks = std::min({kMaxBlocks, flagged, limits_.multiprocessors * each});
       f.teams = placeable_blocks(blocks, shape.cluster) / shape.cluster;
     }
-    if (general && p_.options.norm && p_.columns > kSharedRowColumns) {
+    if (general && spec_.norm && spec_.columns > kSharedRowColumns) {
       f.teams = std::min<int64_t>(f.teams, call_.scratch_rows);
     }
     return f;
@@ -276,11 +285,24 @@ class Chooser {
 
   const Call& call_;
   const Params& p_;
+  const Spec& spec_;
   const Limits& limits_;
-  const Candidates candidates_;
 };
 
 }  // namespace
+
+bool has_whole_words(const Call& call) {
+  uint64_t strides = 0;
+  for (const Tensor* t : tensors_of_words(call.params)) strides |= t->rank_stride;
+  const int ends = call.spec.columns | call.params.last_columns;
+  return strides % kWordBytes == 0 && ends % call.values_per_word() == 0;
+}
+
+bool is_aligned(const Params& p) {
+  uintptr_t starts = uintptr_t(p.out_quant.data);
+  for (const Tensor* t : tensors_of_words(p)) starts |= uintptr_t(t->data);
+  return starts % kWordBytes == 0;
+}
 
 // Short rows spread a small array over many multiprocessors, and long ones amortise a row's waits.
 int64_t flat_columns(const Call& call, const Limits& limits) {
@@ -292,7 +314,9 @@ int64_t flat_columns(const Call& call, const Limits& limits) {
                                                       : kShortestFlatVectors;
   const int wanted_rows = kFlatRowsEach * limits.multiprocessors;
   while (vectors > fewest && call.elements < vectors * word * wanted_rows) vectors /= 2;
-  return std::min(vectors * word, call.elements);
+  // Only powers of two, so that arrays of all sizes share a few kernels.
+  while (vectors > kWarpThreads && 2 * call.elements <= vectors * word) vectors /= 2;
+  return vectors * word;
 }
 
 // As for one array, but no row is much longer than the usual leaf.
@@ -306,9 +330,9 @@ int64_t leaf_columns(const Call& call, const Limits& limits) {
   return vectors * word;
 }
 
-Fit fit_call(const Call& call, const Params& p, const Limits& limits, std::optional<Shape> shape) {
-  const Chooser chooser(call, p, limits);
-  if (call.pass == Pass::kBackward) return chooser.backward();
+Fit fit_call(const Call& call, const Limits& limits, std::optional<Shape> shape) {
+  const Chooser chooser(call, limits);
+  if (call.spec.backward) return chooser.backward();
   if (!call.leaves.empty()) return chooser.leaves();
   return shape ? chooser.fit(*shape) : chooser.best();
 }

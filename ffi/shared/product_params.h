@@ -14,24 +14,18 @@ constexpr int kMaxProductSize = 1 << 20;  // of either
 // The rest of a Hopper multiprocessor's 228 KiB leaves room for the blocks of an exchange.
 constexpr int kProductStagesBytes = 204 << 10;
 
-// What is fixed when a kernel is compiled. Its dynamic memory holds each warp's stages, and then
-// the sums that a cluster's blocks send to this one.
-struct ProductShape {
-  int rows;
-  int depth, columns;  // of the box of a weight that a warp takes at a time
-  int warps;
-  bool transposed;  // a weight is [columns, depth]
+// A product's dynamic memory holds each warp's stages, and then the sums that a cluster's blocks
+// send to this one.
+struct ProductMemory {
+  int box_bytes, stage_bytes, stages, bytes;
 
-  CAR_SHARED_CODE constexpr int box_bytes() const { return 2 * depth * columns; }
-  CAR_SHARED_CODE constexpr int stage_bytes() const { return box_bytes() + 2 * rows * depth; }
-  CAR_SHARED_CODE constexpr int stages() const {
-    return kProductStagesBytes / warps / stage_bytes();
-  }
-  CAR_SHARED_CODE constexpr int shared_bytes() const {
-    return warps * stages() * stage_bytes() + rows * columns * 4;
-  }
-  constexpr bool operator==(const ProductShape&) const = default;
+  constexpr explicit ProductMemory(const Spec& s)
+      : box_bytes(2 * s.box_depth * s.box_columns),
+        stage_bytes(box_bytes + 2 * s.box_rows * s.box_depth),
+        stages(kProductStagesBytes / (s.threads / kWarp) / stage_bytes),
+        bytes(s.threads / kWarp * stages * stage_bytes + s.box_rows * s.box_columns * 4) {}
 };
+constexpr int kMostProductBytes = kProductStagesBytes + kMaxProductRows * 128 * 4;
 
 struct ProductParams {
   struct Weight {
@@ -43,16 +37,8 @@ struct ProductParams {
 
   const char* input;
   uint32_t rows, depth;
-  uint32_t cluster_shift;
-  bool next_is_ours;      // the next kernel is of the same call, and may start early
-  bool follows_exchange;  // so that its weights are ready before its input is
+  bool next_is_ours;  // the next kernel is of the same call, and may start early
   Weight weights[kMaxProductWeights];
-};
-
-struct ProductKernel {
-  void (*function)(ProductParams);
-  Dtype dtype;
-  ProductShape shape;
 };
 
 }  // namespace car

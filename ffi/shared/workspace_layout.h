@@ -6,9 +6,6 @@
 // Call e of a channel uses the buffers e & 1. Their places depend on the workspace's size alone.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
-
 #include "shared/params.h"
 
 namespace car {
@@ -18,7 +15,9 @@ constexpr int kMaxBlocks = 1024;
 constexpr int kEpochShift = 16;
 // A flag holds the epoch above a row's slot. A buffer has fewer than 2^24 slots.
 constexpr int kFlagEpochShift = 24;
-constexpr int kProofValues = 512;
+constexpr int kMaxFlags = 24 * kMaxBlocks;
+// A row of one word for each rank.
+constexpr int kProofColumns = 8, kProofValues = kProofColumns * kMaxWorld;
 
 enum class FailureKind : uint8_t {
   kNone,
@@ -34,7 +33,7 @@ enum class FailureKind : uint8_t {
 struct Failure {
   uint64_t bits;
 
-  CAR_SHARED_CODE static Failure of(FailureKind kind, int reporter, int culprit, uint64_t epoch) {
+  static Failure of(FailureKind kind, int reporter, int culprit, uint64_t epoch) {
     return {epoch << 24 | uint64_t(kind) << 16 | uint64_t(reporter) << 8 | uint64_t(culprit)};
   }
   uint64_t epoch() const { return bits >> 24; }
@@ -65,7 +64,7 @@ struct Control {
   alignas(128) uint64_t headers[2][kMaxWorld];   // [parity][sender]: the epoch and a fingerprint
   alignas(128) uint16_t proof_in[kProofValues];  // bfloat16
   uint16_t proof_out[kProofValues];
-  uint64_t flags[kMaxBlocks][kMaxWorld];  // [block][sender]: how far it has staged
+  uint64_t flags[kMaxFlags];  // [block * W + sender]: how far it has staged
 };
 
 constexpr uint32_t kControlBytes = 256 << 10;
@@ -73,17 +72,17 @@ static_assert(sizeof(Control) <= kControlBytes);
 
 // The pair's Control ends before the flags.
 constexpr uint32_t kPairControlBytes = 4 << 10;
-static_assert(offsetof(Control, flags) <= kPairControlBytes);
+static_assert(sizeof(Control) - sizeof(Control::flags) <= kPairControlBytes);
 
 // What follows the first Control is shared out in 128 parts.
-CAR_SHARED_CODE constexpr uint32_t parts(uint32_t workspace_bytes, uint32_t count) {
+constexpr uint32_t parts(uint32_t workspace_bytes, uint32_t count) {
   return (workspace_bytes - kControlBytes) / 128 * count;
 }
 
 constexpr uint32_t lamport_bytes(uint32_t workspace_bytes) { return parts(workspace_bytes, 48); }
 constexpr uint32_t staging_bytes(uint32_t workspace_bytes) { return parts(workspace_bytes, 13); }
 
-CAR_SHARED_CODE constexpr uint32_t pair_control_at(uint32_t workspace_bytes) {
+constexpr uint32_t pair_control_at(uint32_t workspace_bytes) {
   return kControlBytes + parts(workspace_bytes, 2 * (48 + 13));
 }
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import math
+import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -56,26 +57,17 @@ def job() -> tuple[int, int, str | None]:
     return state.process_id, state.num_processes or 1, state.coordinator_address
 
 
-def around_compiling(
-    context: Callable[[Any, Any], contextlib.AbstractContextManager[None]],
-) -> None:
-    """Compiles each program inside `context(module, compile_options)`.
+def being_compiled() -> Iterator[tuple[Any, Any]]:
+    """The module and the options of each program that a thread compiles, or takes from the cache.
 
-    Neither lowering nor a handler is told those options, and JAX has no hook for them.
+    Neither lowering nor a handler is told those options, and XLA may call a handler from a thread
+    of its own.
     """
-    compile_program = _compiler.compile_or_get_cached
-
-    @functools.wraps(compile_program)
-    def inside(*args: Any, **keywords: Any) -> Any:
-        given = (*args, *keywords.values())
-        modules = (a for a in given if isinstance(a, _mlir.ir.Module))
-        options = (a for a in given if isinstance(a, _xla_client.CompileOptions))
-        with contextlib.ExitStack() as stack:
-            for module, own in zip(modules, options, strict=False):
-                stack.enter_context(context(module, own))
-            return compile_program(*args, **keywords)
-
-    _compiler.compile_or_get_cached = inside
+    code = inspect.unwrap(_compiler.compile_or_get_cached).__code__
+    for innermost in sys._current_frames().values():
+        for frame, _ in traceback.walk_stack(innermost):
+            if frame.f_code is code:
+                yield frame.f_locals["computation"], frame.f_locals["compile_options"]
 
 
 def being_lowered() -> tuple[str, Any]:

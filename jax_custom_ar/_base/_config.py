@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Sequence
+from pathlib import Path
 
 DEFAULT_TIMEOUT = 600.0
 
@@ -73,3 +74,13 @@ def timeout() -> float:
 def tuning_path() -> str | None:
     """The tuning table that `connect` loads. Unlike the others, this value keeps its case."""
     return os.environ.get(_PREFIX + "TUNING", "").strip() or None
+
+
+def cache_folder() -> Path | None:
+    """Where compiled kernels are kept, if anywhere."""
+    if _SWITCH.get(_read("CACHE")) is False:
+        return None
+    if _read("CACHE") not in ("", *_SWITCH):
+        return Path(os.path.expanduser(os.environ[_PREFIX + "CACHE"].strip())).absolute()
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    return usual / "jax_custom_ar" if usual.is_absolute() else None

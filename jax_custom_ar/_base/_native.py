@@ -1,4 +1,4 @@
-"""Loads the compiled module and registers its XLA FFI handlers."""
+"""Loads the compiled module, registers its XLA FFI handlers, and gives them a compiler."""
 
 import contextlib
 import importlib
@@ -8,41 +8,40 @@ import jax
 import jaxlib
 
 from jax_custom_ar._base import _config
+from jax_custom_ar._base._compiler import Compiler
 
 TARGET = "jax_custom_ar"
 MEETING_TARGET = "meet_for_jax_custom_ar"
 # Stored programs hold the custom call's attributes. Change what one means only with a new version.
 ATTRIBUTE_VERSION = 3
-OLDEST_JAXLIB = (0, 10, 2)
-_OLDEST_WITH_CUDA_HOOK = (0, 11, 2)
 
 module: Any = None
-platform = missing = ""
+compiler: Compiler  # if there is a module
+missing = ""
 
 
 def _release(version: str) -> tuple[int, ...]:
     return tuple(int(part) for part in version.split(".")[:3] if part.isdigit())
 
 
-def has_compiler_hook() -> bool:
-    """Whether there is a module, on a platform where XLA is known to run a pass of ours."""
-    recent = _release(jaxlib.__version__) >= _OLDEST_WITH_CUDA_HOOK
-    return module is not None and (recent or platform != "CUDA")
-
-
-def check_jaxlib(version: str) -> None:
+def check_jaxlib(installed: str, built_with: str) -> None:
     """Refuses a jaxlib whose FFI is older than the headers that the module was built with."""
-    if _release(version) < OLDEST_JAXLIB:
-        oldest = ".".join(map(str, OLDEST_JAXLIB))
-        raise ImportError(
-            f"jax_custom_ar needs jaxlib {oldest} or later, but {version} is installed"
-        )
+    if _release(installed) < _release(built_with):
+        raise ImportError(f"it needs jaxlib {built_with} or later, but {installed} is installed")
 
 
-def register(compiled: Any, served: str) -> None:
-    """Makes `compiled` the module that serves the custom call on the platform `served`."""
-    global module, platform
-    module, platform = compiled, served
+def use_compiler(new: Compiler) -> None:
+    global compiler
+    compiler = new
+    module.use_compiler(new)
+
+
+def register(compiled: Any, platform: str) -> None:
+    """Makes `compiled` the module that serves the custom call on `platform`."""
+    global module
+    check_jaxlib(jaxlib.__version__, compiled.JAXLIB)
+    module = compiled
+    use_compiler(Compiler(compiled.headers()))
     jax.ffi.register_ffi_type(f"{TARGET}.site", compiled.site_type(), platform=platform)
     jax.ffi.register_ffi_target(TARGET, compiled.handlers(), platform=platform)
     jax.ffi.register_ffi_type(f"{TARGET}.meeting", compiled.meeting_type(), platform=platform)
@@ -56,7 +55,6 @@ def apply_environment() -> None:
         module.allow_dependent_launch(dependent_launch)
 
 
-check_jaxlib(jaxlib.__version__)
 try:
     register(importlib.import_module("jax_custom_ar._ffi"), "CUDA")
 except ImportError as error:

@@ -22,7 +22,7 @@ from jax_custom_ar._planner._strategies import Request
 
 _ALONE = Collective((), 1)
 # A row that fits neither registers nor shared memory waits in a scratch result, which has a row for
-# each block. The first figure is kSharedRowColumns in ffi/shared/params.h.
+# each block. The first figure is kSharedRowColumns in ffi/shared/basics.h.
 SHARED_ROW_COLUMNS = 24576
 _SCRATCH_ROWS = 128
 # A plain reduce-scatter or all-gather is cut into rows of this many bytes, in whole words.

@@ -96,6 +96,15 @@ class Seam(Call):
             return reason
         return _products.why_no_gain(rows, self.w_transposed or self.next_transposed, *sizes, card)
 
+    def may_prefetch(self, operands: Types, exchange: str = "one_shot") -> bool:
+        """Whether the call gains by fetching the first weight that follows, if that is XLA's."""
+        weight = operands.get(f"{_NEXT}0")
+        if weight is None or not _config.prefetch() or "norm" not in self.results:
+            return False
+        *rows, hidden = self.inner_types(operands)["x"].shape
+        size = weight.size * weight.dtype.itemsize
+        return _products.gains_by_prefetch(exchange, math.prod(rows), hidden, size)
+
     def attributes(self) -> dict[str, Any]:
         return {
             "w_transposed": self.w_transposed,

@@ -8,6 +8,7 @@ import jax
 
 import jax_custom_ar as car
 from jax_custom_ar._base import _config, _native, _text
+from jax_custom_ar._base._nvrtc import CompilerError
 from jax_custom_ar._call._collective import default_strategy
 from jax_custom_ar._cli import arguments
 from jax_custom_ar._measure import machine, sweep
@@ -34,13 +35,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_world(parser)
 
 
+def _compiling() -> dict[str, str]:
+    if _native.module is None:
+        return {"compiler": _native.missing}
+    try:
+        compiler = str(_native.compiler)
+    except CompilerError as error:
+        compiler = str(error)
+    found = {"compiler": compiler, "cache": str(_native.compiler.cache or "off")}
+    if _driver.is_cuda(device := jax.local_devices()[0]):
+        gpu = _driver.get().gpu(device)
+        found["precompile"] = (
+            f"--architecture {gpu.architecture} --multiprocessors {gpu.multiprocessors}"
+        )
+    return found
+
+
 def _installation() -> list[str]:
     """Prints the versions, and returns what is wrong with them."""
-    facts, module = machine.describe(), _native.missing
-    if _native.module is not None:
-        major, minor = divmod(_native.module.CUDA_VERSION, 1000)
-        module = f"built with CUDA {major}.{minor // 10}"
-    for name, value in (facts | {"module": module}).items():
+    facts = machine.describe()
+    for name, value in (facts | _compiling()).items():
         print(f"{name:<14}{value or 'none found'}")
     gpus = [device for device in jax.local_devices() if _driver.is_cuda(device)]
     if facts["driver"] and not gpus and not jax.config.values["jax_platforms"]:

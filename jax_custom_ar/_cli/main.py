@@ -11,9 +11,10 @@ import jax
 
 import jax_custom_ar as car
 from jax_custom_ar._base import _compat
-from jax_custom_ar._cli import arguments, bench, certify, demo, doctor, tune
+from jax_custom_ar._cli import arguments, bench, certify, demo, doctor, precompile, tune
 
 _COMMANDS = {"demo": demo, "doctor": doctor, "bench": bench, "tune": tune, "certify": certify}
+_COMMANDS["precompile"] = precompile
 _CPU_DEVICES = 4
 
 

@@ -47,7 +47,7 @@ class _OnWholeArrays:
     def layouts(self, placed: Sequence[Placement], weights: Sequence[Any]) -> list[Layout]:
         """Those of the products, if each device can make its block from what it has."""
         rows, found = (*placed[0].rows, ()), []
-        if math.prod(placed[0].block[:-1]) > _products.MOST_ROWS:
+        if math.prod(placed[0].block[:-1]) > _products.MOST_PREFETCHING_ROWS:
             raise Miss("it has too many rows")
         if placed[0].scattered is not None:
             raise Miss("it is a reduce-scatter")
@@ -124,7 +124,7 @@ class _Together:
         return _partitioner.Blocks(on_device, taken, [*own.results, *products])
 
     def identity(self, target: Target) -> object:
-        settings = _config.matmuls(), _config.dependent_launch()
+        settings = _config.matmuls(), _config.prefetch(), _config.dependent_launch()
         return self, self.either.identity(target), settings
 
 
@@ -158,7 +158,8 @@ def _neighbours(graph: Graph, job: _calls.Job) -> tuple[Product, Var, list[Produ
     chain, matmuls = job.bundle.first, _config.matmuls()
     term = chain.terms[0]
     simple = len(job.bundle.chains) == len(chain.terms) == 1 and not term.scaled
-    if job.training or matmuls == "off" or not simple or chain.fp8 or chain.apart or chain.scatters:
+    idle = matmuls == "off" and not _config.prefetch()
+    if job.training or idle or not simple or chain.fp8 or chain.apart or chain.scatters:
         return None
     first = (
         product_before(graph, term.inputs[0]) if chain.written else Product.of(graph, term.step, 1)
@@ -169,7 +170,9 @@ def _neighbours(graph: Graph, job: _calls.Job) -> tuple[Product, Var, list[Produ
         if first and following:
             # These are whole arrays' sizes, which no device's exceed.
             small = 2 * math.prod(shape(first.weight)) < _products.FEWEST_BYTES and matmuls != "on"
-            tall = math.prod(shape(norm)[:-1]) > _products.MOST_ROWS * jax.device_count()
+            tall = (
+                math.prod(shape(norm)[:-1]) > _products.MOST_PREFETCHING_ROWS * jax.device_count()
+            )
             return None if small or tall else (first, norm, following)
     return None
 

@@ -55,7 +55,7 @@ def _with_seam(program: Program) -> Program | None:
     inputs = (first.rows, first.source, *step.inputs[1:], *(other.source for other in following))
     types = jax.eval_shape(joined.operands, *(value.aval for value in inputs))
     seam = Seam.around(call, first.transposed, any(other.transposed for other in following))
-    if seam.of(types).why_apart(types):
+    if seam.of(types).why_apart(types) and not seam.of(types).may_prefetch(types):
         return None
     outputs = (*step.outputs, *(other.result for other in following))
     whole = step.replace(inputs=inputs, outputs=outputs, call=partial(joined, seam))

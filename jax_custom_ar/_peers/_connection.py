@@ -25,8 +25,9 @@ from jax_custom_ar._planner._groups import Groups
 from jax_custom_ar._planner._route import DEFAULT_WORKSPACE_BYTES
 from jax_custom_ar._planner._topology import Topology
 
-# The ranks of a `vmap` axis share a GPU, and so by default this many bytes.
-_VMAP_WORKSPACES_BYTES = 512 << 20
+# The ranks of a `vmap` axis share a GPU, and so by default this many bytes, unless that leaves
+# each too few for a wide row of every other.
+_VMAP_WORKSPACES_BYTES, _LEAST_VMAP_BYTES = 512 << 20, 16 << 20
 _EXIT_SECONDS = 2.0
 
 _lock = threading.RLock()
@@ -185,7 +186,7 @@ def _connect(
         raise ValueError(f"topology is {topology!r}; pass a Topology of {groups.world} ranks")
     size = DEFAULT_WORKSPACE_BYTES
     if groups.stacked:
-        size = min(size, max(GRANULE, _VMAP_WORKSPACES_BYTES // groups.world))
+        size = min(size, max(_LEAST_VMAP_BYTES, _VMAP_WORKSPACES_BYTES // groups.world))
     settings = Settings(
         timeout=float(timeout or _config.timeout()),
         workspace_bytes=int(workspace_bytes or size) // GRANULE * GRANULE,

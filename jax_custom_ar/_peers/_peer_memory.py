@@ -92,7 +92,6 @@ class Workspace:
         """Allocates the local ranks' workspaces, and returns what other processes need of them."""
 
         def allocate_one(rank: int) -> None:
-            _native.module.load_kernels(self.local[rank].ordinal)
             try:
                 memory = self._driver.allocate(self.local[rank], self._size, self._fabric)
             except DriverError as error:

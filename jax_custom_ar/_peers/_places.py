@@ -7,14 +7,13 @@ from collections.abc import Hashable, Iterator, Sequence
 import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
-from jax_custom_ar._base import _compat, _config, _native
+from jax_custom_ar._base import _compat, _config
 from jax_custom_ar._base._axes import Axes
 from jax_custom_ar._call._arguments import Types
 from jax_custom_ar._call._call import Call
 from jax_custom_ar._call._seam import Seam
 from jax_custom_ar._peers import _connection, _driver, _setup
 from jax_custom_ar._planner._groups import Groups
-from jax_custom_ar._planner._products import gains_by_prefetch
 from jax_custom_ar._planner._route import Place, Plan, fits_a_start, needs_links, route
 from jax_custom_ar._planner._topology import Topology
 
@@ -104,11 +103,6 @@ class Target:
         return {_driver.get().gpu(device).architecture for device in gpus} == {_HOPPER}
 
     @property
-    def may_prefetch(self) -> bool:
-        """Whether any call of the program may bring the next product's weight into the cache."""
-        return self.gpu and _config.prefetch() and _native.has_compiler_hook() and self.on_hopper
-
-    @property
     def free(self) -> dict[Hashable, int]:
         """The size of each mesh axis that is not manual."""
         sizes = self.mesh.shape if self.mesh else {}
@@ -170,11 +164,10 @@ class Target:
             return "ours gain by dependent launch, which is off here"
         return call.why_apart(operands, _driver.get().gpu(gpus[0]).name)
 
-    def prefetches(self, call: Call, operands: Types, plan: Plan) -> bool:
-        """Whether this call does, if a product turns out to follow it."""
-        rows, columns, _ = call.message(operands)
-        norms = "norm" in call.results or "quant" in call.results
-        return self.may_prefetch and norms and gains_by_prefetch(plan.exchange, rows, columns)
+    def prefetches(self, call: Seam, operands: Types, plan: Plan) -> bool:
+        """Whether a call that leaves its products to XLA brings the next weight into the cache."""
+        alone = plan.route == "kernel" and not self.awaits_partitioner(call)
+        return alone and self.on_hopper and call.may_prefetch(operands, plan.exchange)
 
     def sends_ahead(self, call: Call, operands: Types) -> bool:
         """Whether a start sends `x`. It and its finish get the same answer, whatever that adds."""

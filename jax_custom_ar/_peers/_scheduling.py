@@ -1,11 +1,10 @@
 """Refuses to compile a program in which XLA could run two exchanges at once on one workspace."""
 
-import contextlib
+import io
 import re
-from collections.abc import Iterator
+import weakref
 from typing import Any
 
-from google.protobuf import empty_pb2, unknown_fields
 from jax.extend.mlir import ir
 
 from jax_custom_ar._base import _compat, _native
@@ -21,16 +20,36 @@ _EXCHANGE = re.compile(rf'@{_native.TARGET}(\.partitioned\(|\(.*\bgroup = "[^"])
 _CALLEE = re.compile(r'\bcall @("[^"]*"|[\w$.]+)')
 
 
+_passed: weakref.WeakKeyDictionary[ir.Module, str] = weakref.WeakKeyDictionary()
+
+
+def _varint(stream: io.BytesIO) -> int:
+    value = shift = 0
+    while (byte := stream.read(1)[0]) & 0x80:
+        value, shift = value | (byte & 0x7F) << shift, shift + 7
+    return value | byte << shift
+
+
+def _field(message: bytes, number: int) -> bytes | int:
+    """A nested message or a number of a protocol buffer, or 0 if that lacks it."""
+    stream = io.BytesIO(message)
+    while stream.tell() < len(message):
+        found, kind = divmod(_varint(stream), 8)
+        size = {1: 8, 5: 4}.get(kind) or _varint(stream)
+        value = stream.read(size) if kind else size
+        if found == number:
+            return value
+    return 0
+
+
 def _mode(options: Any) -> tuple[str, str]:
     """The scheduling mode as XLA has read it, and where it comes from."""
     if _OPTION in (overrides := dict(options.env_option_overrides)):
-        given = overrides[_OPTION]
-        given = str(int(given) if isinstance(given, bool) else given)
+        given = str(overrides[_OPTION])
         return _MODES.get(given, given), "compiler_options"
     value = options.SerializeAsString()
     for number in _FIELDS:
-        fields: Any = unknown_fields.UnknownFieldSet(empty_pb2.Empty.FromString(value or b""))
-        value = next((field.data for field in fields if field.field_number == number), 0)
+        value = _field(value or b"", number)
     return _MODES.get(str(value), str(value)), "XLA_FLAGS"
 
 
@@ -58,28 +77,34 @@ def _exchanges_on_other_streams(module: ir.Module) -> bool:
     return False
 
 
-@contextlib.contextmanager
-def _checked(module: ir.Module, options: Any) -> Iterator[None]:
+def _check(module: ir.Module, mode: str, where: str) -> None:
     text = _text(module)
-    if _EXCHANGE.search(text):
+    if not _EXCHANGE.search(text):
+        return
+    if mode not in _IN_TURN:
+        raise ValueError(
+            f"{where} sets {_OPTION}={mode}, which lets two all-reduces run at once on one "
+            "workspace; use LHS or SERIALIZE"
+        )
+    if _OTHER_STREAM.search(text) and _exchanges_on_other_streams(module):
+        raise ValueError(
+            "this program puts an exchange of jax_custom_ar on another stream, where it could "
+            "meet a second one on the same workspace; move it out of compute_on, or use "
+            "strategy='xla' there"
+        )
+
+
+def _check_programs() -> None:
+    for module, options in _compat.being_compiled():
         mode, where = _mode(options)
-        if mode not in _IN_TURN:
-            raise ValueError(
-                f"{where} sets {_OPTION}={mode}, which lets two all-reduces run at once on one "
-                "workspace; use LHS or SERIALIZE"
-            )
-        if _OTHER_STREAM.search(text) and _exchanges_on_other_streams(module):
-            raise ValueError(
-                "this program puts an exchange of jax_custom_ar on another stream, where it could "
-                "meet a second one on the same workspace; move it out of compute_on, or use "
-                "strategy='xla' there"
-            )
-    yield
+        if _passed.get(module) != mode:
+            _check(module, mode, where)
+            _passed[module] = mode
 
 
 def watch() -> None:
-    """From now on every program is checked, be it traced, exported or cached."""
-    _compat.around_compiling(_checked)
+    """Each exchange's handler then has its program checked, be it traced, exported or cached."""
+    _native.module.use_program_check(_check_programs)
 
 
 if _native.module is not None:

@@ -15,6 +15,7 @@ import jax
 
 from jax_custom_ar._base import _config, _native
 from jax_custom_ar._base._errors import CollectiveError
+from jax_custom_ar._base._nvrtc import CompilerError
 from jax_custom_ar._call import _collective
 from jax_custom_ar._peers import _discovery, _driver, _nvml, _switches
 from jax_custom_ar._peers._driver import Shareable
@@ -33,7 +34,7 @@ PROOF_FAILED = "a test exchange failed"
 _PROOF_SECONDS = 5.0
 _SWITCH_SECONDS = 30.0
 # Between them they store to every peer, signal it, and read from it.
-_UNICAST_PROOFS = ("one_shot", "one_shot_pull")
+UNICAST_PROOFS = ("one_shot", "one_shot_pull")
 _MULTICAST = tuple(e.id for e in EXCHANGES.values() if e.needs == "multicast")
 
 
@@ -60,23 +61,23 @@ def why_no_kernels(device: jax.Device) -> str:
     """Why a local NVIDIA GPU cannot run our kernels, or nothing."""
     if _native.module is None:
         return _native.missing
-    driver, built = _driver.get(), _native.module.CUDA_VERSION
-    if driver.version() // 1000 < built // 1000:
-        return (
-            f"the driver supports CUDA {driver.version() // 1000}, and the module was built with "
-            f"CUDA {built // 1000}; update the driver, or build with a CUDA 12 compiler "
-            "(see docs/install.md)"
-        )
+    driver = _driver.get()
     gpu = driver.gpu(device)
     if gpu.architecture < OLDEST_ARCHITECTURE:
         return (
             f"{gpu.name} has compute capability {gpu.architecture / 10}, and the kernels need 8.0"
         )
+    try:
+        needed = _native.compiler.version[0]
+    except CompilerError as error:
+        return str(error)
+    if driver.version() // 1000 < needed:
+        return (
+            f"the driver supports CUDA {driver.version() // 1000}, and the compiler is that of "
+            f'CUDA {needed}; update the driver, or install "jax_custom_ar[cuda12]"'
+        )
     with driver.current(gpu):
-        try:
-            _native.module.load_kernels(gpu.ordinal)
-        except RuntimeError as error:
-            return f"the module has no kernels for {gpu.name} ({error})"
+        _native.module.add_device(gpu.ordinal)
     return ""
 
 
@@ -142,8 +143,9 @@ class Setup:
             self.gpus = [_nvml.GpuFacts.from_json(gpu["nvml"]) for gpu in self._facts]
             self.topology = self._with_tuning(self._find_topology())
             if self.topology.has_peers and 1 < self._groups.world <= MAX_WORLD:
+                self._compare({"the kernels' compiler": str(_native.compiler)})
                 self._map(self._geometry())
-                self._prove(*_UNICAST_PROOFS)
+                self._prove(*UNICAST_PROOFS)
                 self._enable_multicast()
                 self._step(lambda w: w.each_rank(lambda r: self._set_timeout(w, r)))
                 self._open()
@@ -185,14 +187,12 @@ class Setup:
             gpu = driver.gpu(self._devices[partition])
             facts = _nvml.describe(gpu.uuid, name=gpu.name, host=socket.gethostname())
             neighbours = driver.neighbours(gpu)
-            with driver.current(gpu):
-                hopper = _native.module.load_kernels(gpu.ordinal)
             found[partition] = {
                 "nvml": _discovery.completed(facts, neighbours).to_json(),
                 "sees": list(neighbours),
                 "switches": _switches.read(),
                 "multiprocessors": gpu.multiprocessors,
-                "hopper": hopper,
+                "hopper": gpu.architecture >= 90,
             }
         return found
 
@@ -246,7 +246,10 @@ class Setup:
         # Separate launches that wait for a late rank also leave it half of the GPU. Its matmuls may
         # need a cluster's worth of neighbouring multiprocessors, and theirs are scattered.
         sharing = max(sharing, 2 * (launches - 1))
-        available = max(1, min(gpu["multiprocessors"] for gpu in self._facts) // sharing)
+        multiprocessors = min(gpu["multiprocessors"] for gpu in self._facts)
+        if self._groups.stacked and sharing > multiprocessors:
+            raise StepFailed(f"{sharing} ranks do not fit on {multiprocessors} multiprocessors")
+        available = max(1, multiprocessors // sharing)
         hopper = all(gpu["hopper"] for gpu in self._facts)
         return Geometry(
             world=self._groups.world,
@@ -307,6 +310,7 @@ class Setup:
 
     def _prove(self, *exchanges: str) -> None:
         """Sums known values with the real kernels. It fails unless every pair's writes arrive."""
+        self._step(lambda w: w.each_rank(lambda _: w.native.load_proofs(exchanges)))
         self._step(lambda workspace: workspace.reset(_PROOF_SECONDS))
         for exchange in exchanges:
 
@@ -343,7 +347,7 @@ class Setup:
         except StepFailed as error:
             works, reason = False, str(error)
             self._step(lambda workspace: workspace.native.set_multicast(0, False))
-            self._prove(*_UNICAST_PROOFS)
+            self._prove(*UNICAST_PROOFS)
         self.topology = dataclasses.replace(self.topology, multicast=works, multicast_reason=reason)
 
     def _set_timeout(self, workspace: Workspace, rank: int) -> None:

@@ -14,14 +14,16 @@ _MOST_COLUMNS = 16384  # beyond which a product's blocks would take turns on the
 # With the faster memory of an H200 it does from the second row, and so is taken to on other cards.
 BEST_CARD = "NVIDIA H100 80GB HBM3"
 _MOST_BYTES, _MOST_BYTES_IF_SLOWER, _TILE_ROWS = 128 << 20, 32 << 20, 8
-_MOST_PREFETCHING_ROWS, _FEWEST_PREFETCHING_COLUMNS = 64, 1024
+MOST_PREFETCHING_ROWS, _FEWEST_PREFETCHING_COLUMNS = 64, 1024
 _PREFETCHING_EXCHANGES = ("none", "one_shot", "multicast_one_shot")
 
 
-def gains_by_prefetch(exchange: str, rows: int, columns: int) -> bool:
-    """Whether a norm is one of a decode step, in a kernel that can prefetch."""
-    decodes = rows <= _MOST_PREFETCHING_ROWS and columns >= _FEWEST_PREFETCHING_COLUMNS
-    return decodes and exchange in _PREFETCHING_EXCHANGES
+def gains_by_prefetch(exchange: str, rows: int, columns: int, weight_bytes: int) -> bool:
+    """Whether a decode step's norm precedes a large weight, in a kernel that can prefetch."""
+    if not all(isinstance(size, int) for size in (rows, columns, weight_bytes)):
+        return False
+    decodes = rows <= MOST_PREFETCHING_ROWS and columns >= _FEWEST_PREFETCHING_COLUMNS
+    return decodes and weight_bytes >= FEWEST_BYTES and exchange in _PREFETCHING_EXCHANGES
 
 
 def why_no_kernel(rows: int, itemsize: int, depth: int, hidden: int, columns: Sequence[int]) -> str:

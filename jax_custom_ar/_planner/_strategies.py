@@ -8,7 +8,8 @@ from jax_custom_ar._planner import _cost_model, _exchanges
 from jax_custom_ar._planner._exchanges import ALL_GATHER, EXCHANGES, NONE, PSUM, Exchange, Message
 from jax_custom_ar._planner._topology import Topology
 
-MAX_WORLD = 16
+MAX_WORLD = 72
+_MOST_IN_AN_ISLAND = 8
 
 # Exact bits are given up only for a gain that is larger than the estimate's own error.
 _MODEL_MARGIN = 1.2
@@ -102,9 +103,11 @@ def _lacks(topology: Topology, exchange: Exchange) -> str:
         return f"the group has no multicast ({topology.multicast_reason or topology.reason})"
     # Islands spare the link between sockets, which only PCIe traffic crosses.
     sizes = [len(island) for island in topology.islands]
-    two_islands = topology.over_pcie and len(sizes) == 2 and sizes[0] == sizes[1] >= 2
+    two_islands = topology.over_pcie and len(sizes) == 2 and 2 <= sizes[0] == sizes[1]
     if exchange.needs == "islands" and not two_islands:
         return "it needs two equal NUMA islands on PCIe"
+    if exchange.needs == "islands" and sizes[0] > _MOST_IN_AN_ISLAND:
+        return f"an island has at most {_MOST_IN_AN_ISLAND} ranks"
     return ""
 
 

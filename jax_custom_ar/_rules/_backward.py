@@ -22,8 +22,8 @@ from jax_custom_ar._rules import _composite, _lowering
 from jax_custom_ar._rules._norm_tangent import norm_tangent
 from jax_custom_ar._rules._transposes import lossless_sum
 
-# One block takes a row, and keeps its totals in shared memory. The exchanges that have a kernel,
-# and the widest row of each, are those of ffi/instances/backward.cu.
+# One block takes a row, and keeps its totals in shared memory. The exchanges are those with
+# `gradients` in ffi/host/exchanges.cc, and the widest rows fill the blocks of ffi/host/shapes.cc.
 _WIDEST_ROW_BYTES = {"none": 32 << 10, "one_shot": 16 << 10, "two_shot": 16 << 10}
 # A shorter row would leave most of a multiprocessor idle.
 _FEWEST_COLUMNS = 1024

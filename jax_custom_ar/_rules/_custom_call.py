@@ -16,9 +16,8 @@ from jax_custom_ar._base import _native
 from jax_custom_ar._call._arguments import Shape, Types
 from jax_custom_ar._call._call import Call
 from jax_custom_ar._call._epilogue import Epilogue
-from jax_custom_ar._peers._places import Target
 from jax_custom_ar._planner._route import Plan
-from jax_custom_ar._rules import _hook, _programs
+from jax_custom_ar._rules import _programs
 
 MAX_COLUMNS = 1 << 28
 
@@ -63,12 +62,10 @@ def custom_call(
     attributes: dict[str, Any],
     scratch: Shape | None = None,
     own: Types | None = None,
-    prefetches: bool = False,
 ) -> Sequence[Any]:
     """Adds the buffers and attributes that every call has, and returns `call.results`.
 
-    `scratch` and `own` are further results, which only the call itself reads. If it `prefetches`, x
-    is also its last operand, until `_next_weights` puts a weight there.
+    `scratch` and `own` are further results, which only the call itself reads.
     """
     names, avals_in, args = list(call.operands), list(ctx.avals_in), list(args)
     results, avals_out, stacked = list(call.results), list(ctx.avals_out), call.ranks.stacked
@@ -76,12 +73,7 @@ def custom_call(
         names.append("partition")
         avals_in.append(jax.core.ShapedArray((), np.uint32))
         args.append(_partition(ctx, group, call.ranks.world))
-        attributes = attributes | {"program": _programs.name()}
-    if prefetches:
-        _hook.ask(ctx)
-        names.append("prefetch")
-        avals_in.append(avals_in[names.index("x")])
-        args.append(args[names.index("x")])
+        attributes = attributes | {"program": _programs.current().name}
     if scratch:
         results.append("scratch")
         avals_out.append(jax.core.ShapedArray(scratch, np.float32))
@@ -127,11 +119,9 @@ def emit(
     call: Call,
     plan: Plan,
     group: str,
-    target: Target,
 ) -> Sequence[Any]:
     """Emits the custom call for one array."""
     operands = call.one_rank(dict(zip(call.operands, ctx.avals_in, strict=True)))
     attributes = attributes_of(call, operands, plan, group)
     scratch = call.scratch(*call.message(operands)[:2])
-    prefetches = target.prefetches(call, operands, plan)
-    return custom_call(ctx, args, call, group, attributes, scratch, prefetches=prefetches)
+    return custom_call(ctx, args, call, group, attributes, scratch)

@@ -21,7 +21,7 @@ from jax_custom_ar._rules._transposes import fan_out, retype, varying
 
 _F32 = jnp.float32
 _PRIMITIVES = {name: Primitive(name) for name in ("all_reduce_leaves", "sharded_rms_norm")}
-# Those of ffi/instances/leaves.cu.
+# Those with `leaves` in ffi/host/exchanges.cc.
 _EXCHANGES = ("one_shot", "two_shot")
 
 

@@ -60,7 +60,7 @@ def launch(
     ctx: mlir.LoweringRuleContext, args: Sequence[Any], call: Call, plan: Plan, target: Target
 ) -> Sequence[Any]:
     """The custom call for a plan whose route is the kernel."""
-    return _custom_call.emit(ctx, args, call, plan, group_of(call, target), target)
+    return _custom_call.emit(ctx, args, call, plan, group_of(call, target))
 
 
 def warn(plan: Plan) -> None:

@@ -20,7 +20,7 @@ from jax_custom_ar._base import _compat, _native
 from jax_custom_ar._base._axes import entry_axes
 from jax_custom_ar._peers import _places, _setup
 from jax_custom_ar._planner._groups import digest
-from jax_custom_ar._rules import _hook, _programs
+from jax_custom_ar._rules import _programs
 from jax_custom_ar._rules._sharding import Layout, partition
 
 TARGET = f"{_native.TARGET}.partitioned"
@@ -50,7 +50,7 @@ class _Pending:
     dtypes: list[Any]
     platforms: Sequence[str]
     planning: Any
-    program: str
+    program: _programs.Program
 
 
 _pending: weakref.WeakValueDictionary[bytes, _Pending] = weakref.WeakValueDictionary()
@@ -85,10 +85,8 @@ def emit(
     assert target.mesh is not None
     mesh = _places.with_devices(target.mesh) or target.mesh  # now, while `jax.set_mesh` holds
     manual_axes = target.manual_axes
-    if target.may_prefetch:
-        _hook.ask(ctx)  # The call itself is lowered too late for that.
     devices = mesh.device_ids.tolist() if isinstance(mesh, Mesh) else None
-    planning, program = _places.settings(), _programs.name()
+    planning, program = _places.settings(), _programs.current()
     place = (dict(mesh.shape), devices, sorted(map(str, manual_axes)), ctx.module_context.platforms)
     dtypes = [aval.dtype for aval in ctx.avals_in]  # type: ignore[attr-defined]
     arrays = [str(aval) for aval in (*ctx.avals_in, *ctx.avals_out)]

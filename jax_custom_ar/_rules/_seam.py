@@ -12,7 +12,9 @@ from jax_custom_ar._base import _compat
 from jax_custom_ar._call import _epilogue
 from jax_custom_ar._call._arguments import Arrays, pick
 from jax_custom_ar._call._seam import Seam, product
-from jax_custom_ar._rules import _composite, _custom_call, _lowering, _sharding
+from jax_custom_ar._peers._places import Target
+from jax_custom_ar._planner._route import Plan
+from jax_custom_ar._rules import _composite, _custom_call, _lowering, _programs, _sharding
 from jax_custom_ar._rules._dispatch import dispatch, mixes_axes
 from jax_custom_ar._rules._in_steps import over_stacked_ranks
 from jax_custom_ar._rules._transposes import fan_out, varying
@@ -63,10 +65,56 @@ def _batch(axis: Any, args: Sequence[jax.Array], dims: Sequence[int | None], *, 
     return [*results.values()], [None if name in call.single() else 0 for name in results]
 
 
+def _lower_prefetching(
+    ctx: mlir.LoweringRuleContext, args: Sequence[Any], call: Seam, plan: Plan, target: Target
+) -> Sequence[Any]:
+    """XLA's products, around a call that has the next weight as one more operand."""
+    avals = dict(zip(call.operands, ctx.avals_in, strict=True))
+    values = dict(zip(call.operands, args, strict=True))
+    stacked = {*(call.ranks.stacked or ())}
+
+    def multiply(rows: str, weight: str, result: str, transposed: bool) -> None:
+        """Each rank of a launch makes its own, unless they all have the same."""
+        axes = [0 if name in stacked else None for name in (rows, weight)]
+
+        def work(a: jax.Array, w: jax.Array) -> jax.Array:
+            one = functools.partial(product, transposed=transposed)
+            if result in call.single():
+                return one(a if axes[0] is None else a[0], w)
+            return one(a, w) if call.ranks.stacked is None else jax.vmap(one, axes)(a, w)
+
+        operands = avals[rows], avals[weight]
+        (avals[result],) = jax.make_jaxpr(work)(*operands).out_avals
+        own = ctx.replace(avals_in=operands, avals_out=[avals[result]])
+        (values[result],) = mlir.lower_fun(work, False)(own, values[rows], values[weight])
+
+    multiply("a", "w", "x", call.w_transposed)
+    first = next(iter(call.products))
+    avals["prefetch"], values["prefetch"] = avals[first], values[first]
+    inner = call.inner.replace(operands=(*call.inner.operands, "prefetch"))
+    if call.ranks.stacked is not None:
+        stacked |= {"norm", *({"x"} - {*call.single()}), *["prefetch"] * (first in stacked)}
+        inner = inner.across(stacked=tuple(name for name in inner.operands if name in stacked))
+    types = ctx.avals_out[: len(inner.results)]
+    own = ctx.replace(avals_in=[avals[name] for name in inner.operands], avals_out=types)
+    results = _lowering.launch(own, [values[n] for n in inner.operands], inner, plan, target)
+    at = inner.results.index("norm")
+    avals["norm"], values["norm"] = types[at], results[at]
+    for weight, result in call.products.items():
+        multiply("norm", weight, result, call.next_transposed)
+    return [*results, *(values[result] for result in call.products.values())]
+
+
 def _lower(gpu: bool, ctx: mlir.LoweringRuleContext, *args: Any, call: Seam) -> Sequence[Any]:
     target = _lowering.target_of(ctx, gpu)
     operands = call.one_rank(dict(zip(call.operands, ctx.avals_in, strict=True)))
     plan = target.plan(call, operands)
+    if not plan.matmuls_inside and target.prefetches(call, operands, plan):
+        # XLA's product reads through a slice or a cast, but for an operand of ours it makes a copy.
+        weight: Any = ctx.avals_in[call.operands.index(next(iter(call.products)))]
+        devices = target.mesh.size if target.mesh else target.devices
+        if not _programs.current().may_compute(weight.size, devices):
+            return _lower_prefetching(ctx, args, call, plan, target)
     if not plan.matmuls_inside:
         steps = functools.partial(_in_steps, call=call)
         return mlir.lower_fun(steps, multiple_results=True)(ctx, *args)

@@ -1,6 +1,6 @@
 """The real kernels, handlers and `connect`, compiled for the host and run on CPU devices.
 
-Only `device/ptx.cuh`, the CUDA runtime and the driver are replaced. It shows that the logic is
+Only `device/ptx.cuh`, the compiler and the driver are replaced. It shows that the logic is
 right, and says nothing about speed or about the GPU's memory model.
 """
 
@@ -46,14 +46,17 @@ def install():
     from jax_custom_ar._base import _native
     from jax_custom_ar._peers import _driver, _scheduling
     from jax_custom_ar._rules import _lowering
+    from tests.emulator.compiler import HostCompiler
     from tests.emulator.memory import HostDriver
 
     build()
     spec = importlib.util.spec_from_file_location("emulator._ffi", _library())
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
+    ctypes.CDLL(str(_library()), ctypes.RTLD_GLOBAL)  # Kernels call into it.
     jax.devices()  # Starting later, the CPU backend would register handlers before their types.
     _native.register(module, "cpu")
+    _native.use_compiler(HostCompiler(module.headers()))
     _lowering.register("cpu")
     _scheduling.watch()
     driver = HostDriver()
@@ -92,3 +95,8 @@ def launches_since_release():
 def leave_room(rank, clusters):
     """From now on only so many of a rank's clusters run at a time. 0 is all of them."""
     ctypes.CDLL(str(_library())).emulated_leave_room(rank, clusters)
+
+
+def set_multiprocessors(count):
+    """How many the blocks of a launch must fit on."""
+    ctypes.CDLL(str(_library())).emulated_set_multiprocessors(count)

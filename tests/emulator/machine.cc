@@ -1,7 +1,9 @@
 // machine.h, and ffi/host/runtime.h on top of it.
 #include "machine.h"
 
+#include <dlfcn.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <array>
 #include <atomic>
@@ -9,6 +11,8 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <filesystem>
+#include <fstream>
 #include <functional>
 #include <memory>
 #include <mutex>
@@ -32,8 +36,8 @@ namespace {
 
 // Not a power of two, or the tops of all stacks would compete for the same cache sets.
 constexpr size_t kStackBytes = (64 << 10) + 832;
-constexpr size_t kStaticSharedBytes = 4096;
-constexpr int kMultiprocessors = 32;
+constexpr int kMostMultiprocessors = kMaxWorld;
+std::atomic<int> multiprocessors = 32;
 
 constexpr uint32_t kLineBytes = 128;
 
@@ -130,7 +134,7 @@ class Identity {
  public:
   // A rank keeps its identities for good: one that passed to another rank would order the two.
   void take(uint32_t rank, size_t warp) {
-    static void* kept[kMaxWorld][kMultiprocessors * 2048 / kWarp];
+    static void* kept[kMaxWorld][kMostMultiprocessors * 2048 / kWarp];
     if (!kept[rank][warp]) kept[rank][warp] = __tsan_create_fiber(0);
     own_ = kept[rank][warp];
     publish(&own_);
@@ -186,16 +190,17 @@ struct Fiber {
 
 class Cluster {
  public:
-  Cluster(const std::function<void()>& kernel, const runtime::Grid& grid, const Peers& peers,
-          char* const* stacks)
+  Cluster(const std::function<void()>& kernel, const Spec& spec, const runtime::Grid& grid,
+          const Peers& peers, char* const* stacks)
       : grid_(grid),
+        spec(spec),
         kernel(kernel),
         peers(peers),
-        fibers(grid.threads * grid.cluster),
+        fibers(spec.threads * spec.cluster),
         warps(fibers.size() / kWarp),
-        blocks(grid.cluster),
-        block_bytes(kStaticSharedBytes + grid.shared_bytes),
-        memory(block_bytes * grid.cluster, char(0xA5)),
+        blocks(spec.cluster),
+        block_bytes(kStaticSharedBytes + runtime::shared_bytes(spec)),
+        memory(block_bytes * spec.cluster, char(0xA5)),
         stacks_(stacks) {}
 
   void run(uint32_t team, uint32_t rank_in_launch);
@@ -219,7 +224,7 @@ class Cluster {
   }
 
   size_t index() const { return current - fibers.data(); }
-  size_t block() const { return index() / grid_.threads; }
+  size_t block() const { return index() / spec.threads; }
 
  private:
   static void start();
@@ -227,6 +232,7 @@ class Cluster {
   const runtime::Grid grid_;
 
  public:
+  const Spec spec;
   const std::function<void()>& kernel;
   const Peers& peers;
   std::vector<Fiber> fibers;
@@ -253,10 +259,10 @@ void Cluster::start() {
 void Cluster::run(uint32_t team, uint32_t rank_in_launch) {
   cluster = this;
   everyone = {};
-  const uint32_t threads = grid_.threads;
+  const uint32_t threads = spec.threads;
   for (uint32_t i = 0; i < fibers.size(); ++i) {
     Fiber& fiber = fibers[i] = {};
-    fiber.place = {i % threads, threads, team * grid_.cluster + i / threads, uint32_t(grid_.blocks),
+    fiber.place = {i % threads, threads, team * spec.cluster + i / threads, uint32_t(grid_.blocks),
                    rank_in_launch};
     fiber.context.prepare(stacks_[i], start);
   }
@@ -284,39 +290,39 @@ void Cluster::run(uint32_t team, uint32_t rank_in_launch) {
 std::atomic<uint32_t> last_fingerprint;
 
 // For a kernel whose clusters wait for no others.
-void run_in_turn(const std::function<void()>& kernel, const runtime::Grid& grid) {
-  const Stacks stacks(0, grid.threads * grid.cluster);
+void run_in_turn(const std::function<void()>& kernel, const Spec& spec, const runtime::Grid& grid) {
+  const Stacks stacks(0, spec.threads * spec.cluster);
   const Peers none{};
-  Cluster one(kernel, grid, none, stacks.from(0));
-  for (int team = 0; team < grid.blocks / grid.cluster; ++team) one.run(team, 0);
+  Cluster one(kernel, spec, grid, none, stacks.from(0));
+  for (int team = 0; team < grid.blocks / spec.cluster; ++team) one.run(team, 0);
 }
 
-void run(const Kernel& kernel, const runtime::Grid& grid, const Params& params) {
-  if (grid.threads % kWarp || grid.threads > kernel.max_threads) fault("a bad block size");
-  const std::function<void()> body = [&] {
-    if (kernel.key.rows != Rows::kLeaves) return kernel.function(params);
-    reinterpret_cast<void (*)(LeafParams)>(kernel.function)(static_cast<const LeafParams&>(params));
-  };
-  if (!params.peers.workspaces) return run_in_turn(body, grid);
-  const int teams = grid.blocks / grid.cluster;
-  const size_t fibers = grid.threads * grid.cluster;
-  const int resident = kMultiprocessors * kernel.resident_threads;
-  if (grid.blocks * grid.ranks * grid.threads > resident) fault("the grid is not co-resident");
+using Entry = void (*)(const void*);
+
+void run(Entry entry, const Spec& spec, const runtime::Grid& grid, const void* given) {
+  if (spec.threads % kWarp || spec.threads > spec.resident) fault("a bad block size");
+  const std::function<void()> body = [&] { entry(given); };
+  if (spec.world == 1) return run_in_turn(body, spec, grid);
+  const Params& params = *static_cast<const Params*>(given);
+  const int teams = grid.blocks / spec.cluster;
+  const size_t fibers = spec.threads * spec.cluster;
+  const int resident = multiprocessors * spec.resident;
+  if (grid.blocks * grid.ranks * spec.threads > resident) fault("the grid is not co-resident");
   const Stacks stacks(params.peers.rank, fibers * teams * grid.ranks);
   last_fingerprint.store(params.peers.fingerprint, std::memory_order_relaxed);
-  if (before_kernel) before_kernel(params);
+  if (before_kernel) before_kernel(params, spec.world);
   std::vector<std::jthread> threads;
   const int at_once = room[params.peers.rank].load(std::memory_order_relaxed);
   for (int i = 0; i < teams * grid.ranks; ++i) {
     if (at_once && i >= at_once) threads[i - at_once].join();
     threads.emplace_back([&, i] {
       // On the heap, where ThreadSanitizer forgets a barrier's history when it is freed.
-      std::make_unique<Cluster>(body, grid, params.peers, stacks.from(i * fibers))
+      std::make_unique<Cluster>(body, spec, grid, params.peers, stacks.from(i * fibers))
           ->run(i % teams, i / teams);
     });
   }
   threads.clear();
-  if (after_kernel) after_kernel(params);
+  if (after_kernel) after_kernel(params, spec.world);
 }
 
 // Launches that have not finished, on the null stream and on any.
@@ -328,8 +334,8 @@ void wait_for_zero(const std::atomic<int>& count) {
 
 }  // namespace
 
-void (*before_kernel)(const Params&);
-void (*after_kernel)(const Params&);
+void (*before_kernel)(const Params&, int);
+void (*after_kernel)(const Params&, int);
 
 #ifdef CAR_THREAD_SANITIZER
 void publish(const void* token) { __tsan_release(const_cast<void*>(token)); }
@@ -403,7 +409,7 @@ void note_store(const void* address, int bytes) {
   const uint32_t rank = peers.rank + place().rank_in_launch;
   const uint64_t to =
       uint64_t(static_cast<const char*>(address) - peers.workspaces) / peers.workspace_bytes;
-  if (to >= peers.world) fault("a store outside the workspaces");
+  if (to >= uint64_t(cluster->spec.world)) fault("a store outside the workspaces");
   if (to == rank) return;
   sent_bytes[rank].fetch_add(bytes, std::memory_order_relaxed);
   const bool in_line = (uintptr_t(address) - place().thread * bytes) % kLineBytes == 0;
@@ -440,6 +446,10 @@ extern "C" __attribute__((visibility("default"))) void emulated_leave_room(int r
   room[rank] = clusters;
 }
 
+extern "C" __attribute__((visibility("default"))) void emulated_set_multiprocessors(int count) {
+  multiprocessors = count;
+}
+
 // Takes the start and the end of one prefetched range, if any is left.
 extern "C" __attribute__((visibility("default"))) bool emulated_take_prefetch(uint64_t* range) {
   std::lock_guard lock(prefetches_mutex);
@@ -465,13 +475,25 @@ namespace car::runtime {
 
 using namespace machine;
 
-Device load(const KernelTable&, std::span<const ProductKernel>) {
-  return {kMultiprocessors, true, true};
+uintptr_t context() { return 0; }
+Device describe() { return {90, multiprocessors, true}; }
+
+// An image is a shared library, whose undefined symbols are this file's and instructions.cc's.
+Function load(const std::string& image, const std::string& name, const Spec&) {
+  std::string path = std::filesystem::temp_directory_path() / "kernel-XXXXXX";
+  close(mkstemp(path.data()));
+  std::ofstream(path) << image;
+  void* library = dlopen(path.c_str(), RTLD_NOW);
+  std::filesystem::remove(path);
+  if (!library) throw std::runtime_error(dlerror());
+  return dlsym(library, name.c_str());
 }
 
 // On the null stream a launch returns at once, so that one thread can start every rank. On any
 // other it runs in the calling thread, as XLA's CPU runtime expects of a custom call.
-void launch(const Kernel& kernel, const Grid& grid, const Params& params, void* stream) {
+void launch(Function function, const Spec& spec, const Grid& grid, const void* params,
+            void* stream) {
+  const Entry entry = reinterpret_cast<Entry>(function);
   launches.fetch_add(1, std::memory_order_relaxed);
   ++in_flight;
   if (stream) {
@@ -479,22 +501,17 @@ void launch(const Kernel& kernel, const Grid& grid, const Params& params, void* 
     static auto& turns = *new std::mutex;
     std::unique_lock turn(turns, std::defer_lock);
     if (grid.ranks > 1) turn.lock();
-    run(kernel, grid, params);
+    run(entry, spec, grid, params);
     --in_flight;
     return;
   }
-  if (kernel.key.rows == Rows::kLeaves) fault("leaves on the null stream");
+  if (spec.rows == Rows::kLeaves || spec.box_rows) fault("other parameters on the null stream");
   ++in_background;
-  std::thread([=] {
-    run(kernel, grid, params);
+  std::thread([=, kept = *static_cast<const Params*>(params)] {
+    run(entry, spec, grid, &kept);
     --in_background;
     --in_flight;
   }).detach();
-}
-
-void launch(const ProductKernel& kernel, const Grid& grid, const ProductParams& params, void*) {
-  launches.fetch_add(1, std::memory_order_relaxed);
-  run_in_turn([&] { kernel.function(params); }, grid);
 }
 
 bool is_capturing(void*) { return false; }
@@ -511,6 +528,5 @@ void copy(void* to, const void* from, size_t bytes) {
 
 void synchronize() { wait_for_zero(in_flight); }
 void* allocate_mapped(size_t bytes) { return std::calloc(1, bytes); }
-int cuda_version() { return 13000; }
 
 }  // namespace car::runtime

@@ -1,11 +1,11 @@
 // A GPU made of CPU threads: an OS thread for each cluster, and a fiber for each of its threads.
 #pragma once
 
-#include <cstdint>
-
 #include "shared/params.h"
 
 namespace car::machine {
+
+constexpr unsigned kStaticSharedBytes = 8192;
 
 struct Place {
   uint32_t thread, threads, block, blocks, rank_in_launch;
@@ -48,8 +48,8 @@ void publish(const void* token);
 void observe(const void* token);
 
 // If set, the launching thread calls these around each kernel.
-extern void (*before_kernel)(const Params&);
-extern void (*after_kernel)(const Params&);
+extern void (*before_kernel)(const Params&, int world);
+extern void (*after_kernel)(const Params&, int world);
 
 [[noreturn]] void fault(const char* what);
 

@@ -25,9 +25,13 @@ def _mmap(address, size, protection, flags, descriptor):
 class HostDriver:
     """Every device is a context on one small Hopper GPU."""
 
+    multiprocessors = 32
+
     def gpu(self, device):
         ordinal = device.id  # XLA:CPU tells handlers the global id
-        return Gpu(ordinal, 0, ordinal + 1, "GPU-emulated", "Emulated GPU", 32, 90)
+        return Gpu(
+            ordinal, 0, ordinal + 1, "GPU-emulated", "Emulated GPU", self.multiprocessors, 90
+        )
 
     def neighbours(self, gpu):
         return {}

@@ -32,7 +32,7 @@ def annotated(fn):
     return call
 
 
-@pytest.mark.parametrize("mode", ["CONCURRENT", 1, "1", True, "CONCURRENT_REGIONS", 3], ids=repr)
+@pytest.mark.parametrize("mode", ["CONCURRENT", 1, "1", "CONCURRENT_REGIONS", 3], ids=repr)
 def test_concurrent_scheduling_of_one_program_is_refused_before_it_runs(ranks, mode):
     group = routes.connect(ranks)
     arguments = group.put([holding()])
@@ -40,7 +40,9 @@ def test_concurrent_scheduling_of_one_program_is_refused_before_it_runs(ranks, m
         lambda: group.jit(total, compiler_options={MODE: mode})(*arguments),
         lambda: group.jit(total).lower(*arguments).compile({MODE: mode}),
     ):
-        with pytest.raises(ValueError, match=r"compiler_options sets \w+=CONCURRENT\w*, which"):
+        with pytest.raises(
+            jax.errors.JaxRuntimeError, match=r"compiler_options sets \w+=CONCURRENT\w*, which"
+        ):
             attempt()
 
 
@@ -70,7 +72,9 @@ def test_an_exchange_on_another_stream_is_refused(ranks, move, exported):
     if exported:
         stored = jax.export.export(program, disabled_checks=car.EXPORT_CHECKS)(arguments[0])
         program = jax.jit(stored.call)
-    with pytest.raises(ValueError, match="puts an exchange of jax_custom_ar on another stream"):
+    with pytest.raises(
+        jax.errors.JaxRuntimeError, match="puts an exchange of jax_custom_ar on another stream"
+    ):
         program.lower(arguments[0]).compile()
 
 

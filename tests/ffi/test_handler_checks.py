@@ -12,7 +12,7 @@ from tests.support.oracle import BF16, F32
 
 pytestmark = pytest.mark.needs(kernels=routes.KERNELS, ranks="vmap")
 
-NEWEST = 3  # kVersion in ffi/binding/attributes.h
+NEWEST = 3  # kVersion in ffi/binding/migration.h
 ROWS, ROW, WIDE = ((4, 6, 64), BF16), ((64,), BF16), ((4, 1, 24584), BF16)
 LONG = ((6, 1024), BF16)
 HALF = {"version": 2, "shard_residual": 1, "elements": 8 * 64, "run_rows": 1}
@@ -173,7 +173,7 @@ def test_every_buffer_is_checked(ranks, name, side, role, change):
         ("sum", {"elements": 2**32 + 384}, "x has 1536 elements"),
         ("sum", {"elements": 2**62 + 384}, "elements is"),
         ("sum", {"columns": 100}, "columns must divide elements"),
-        ("sum", {"world": 17}, "world is 17"),
+        ("sum", {"world": 73}, "world is 73"),
         ("sum", {"ranks": 2}, "ranks must be 1 or world"),
         ("sum", {"ranks": 1}, "partition goes with"),
         ("sum", {"world": 2, "ranks": 2, "elements": 768}, "do not match the group"),
@@ -199,19 +199,15 @@ def test_every_buffer_is_checked(ranks, name, side, role, change):
         ("sharded", {"swizzled": 1}, "swizzled is 1"),
         ("sharded", {"shard_residual": 0}, "residual has 512 elements"),
         ("sharded", {"exchange": "one_shot"}, "with a sharded residual"),
-        ("wide_norm", {"version": 1}, "attribute wide_norm needs version 2 .* states version 1"),
-        ("sum", {"wide_norm": 0}, "attribute wide_norm needs version 2"),
         ("wide_norm", {"wide_norm": 2}, "wide_norm is 2"),
         ("wide_norm", {"wide_norm": 0}, "norm has the wrong dtype"),
         ("sum", {"version": 2, "wide_norm": 1}, "wide_norm goes with a norm"),
-        ("eps", {"version": 1}, "operand eps needs version 2 .* states version 1"),
         ("scatter", {"shard_residual": 0}, "halves goes with shard_residual"),
         ("scatter", {"exchange": "fp8_wire"}, "a lossless exchange"),
         ("scatter", {"run_rows": 3}, "equal shares of the rows"),
         ("scatter", {"tiles": "swizzled_8x4"}, "tiles does not suit quant"),
         ("scatter", {"tiles": "packed"}, "packed scales need power_of_two"),
         ("scatter", {"min_scale": 2.0}, "min_scale must be 0 to 1"),
-        ("sharded", {"quant": "dynamic_int8"}, "dynamic_int8 needs version 2"),
         ("sharded", {"version": 2, "run_rows": 1}, "run_rows goes with halves"),
         ("nvfp4", {"version": 2, "power_of_two": 1}, "go with a dynamic quantiser"),
         ("gather", {"subtract_mean": 1}, "a plain sum takes no option"),
@@ -224,7 +220,6 @@ def test_every_buffer_is_checked(ranks, name, side, role, change):
         ("leaves", {"stacked": "x0"}, "must be stacked"),
         ("leaves", {"exchange": "one_shot_pull"}, "no kernels for leaves"),
         ("leaves", {"rows": 1}, "rows goes with the exchange squares"),
-        ("products", {"version": 1}, "result x needs version 2"),
         ("products", {"operands": "a weight next_weight0"}, "a and w go with the result x"),
         ("products", {"results": "x norm residual"}, "each next_weight goes with its product"),
         ("products", {"single": "x"}, "differs between ranks cannot be single"),
@@ -252,13 +247,9 @@ def test_products_of_sizes_that_have_no_kernel_are_refused(ranks, depth, columns
     assert_refused(ranks, "multiple of 64, and its columns of 8", operands, results, attributes)
 
 
-@pytest.mark.parametrize(
-    ("dtype", "version", "message"),
-    [(np.int16, 2, "prefetch has the wrong dtype"), (BF16, 1, "operand prefetch needs version 2")],
-)
-def test_a_weight_to_prefetch_is_checked(ranks, dtype, version, message):
-    operands = {"x": ROWS, "prefetch": ((7, 9), dtype)}
-    assert_refused(ranks, message, operands, {"norm": ROWS}, {"version": version})
+def test_a_weight_to_prefetch_is_checked(ranks):
+    operands = {"x": ROWS, "prefetch": ((7, 9), np.int16)}
+    assert_refused(ranks, "prefetch has the wrong dtype", operands, {"norm": ROWS}, {"version": 2})
 
 
 def test_a_row_that_does_not_fit_the_workspace_is_refused(ranks):
@@ -312,7 +303,6 @@ def fingerprint(operands, results, changes):
         ("sum", {"exchange": "fp8_wire_islands", "second_island": 3}, {"second_island": 5}),
         # A plain sum launches alike whatever these say, so only the reader's hash can tell.
         ("sum", {}, {"stacked": "x weight"}),
-        ("sum", {}, {"version": 2}),
         ("sum", {}, {"eps": 1e-6}),
         ("sum", {}, {"weight_offset": 1.0}),
         ("sum", {"weight_offset": 1.0}, {"weight_offset": 2.0}),

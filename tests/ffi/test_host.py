@@ -46,7 +46,8 @@ def stress(tmp_path_factory):
     emulator.build("stress", BUILD)
     environment = os.environ | {"TSAN_OPTIONS": "halt_on_error=1"}
     program = BUILD / "host" / "stress"
-    return lambda *arguments: run(*prefix, program, *map(str, arguments), env=environment)
+    kernels = tmp_path_factory.mktemp("kernels")
+    return lambda *arguments: run(*prefix, program, kernels, *map(str, arguments), env=environment)
 
 
 @pytest.mark.parametrize(("world", "rounds"), [(2, 6), (3, 4), (4, 3)])
@@ -78,14 +79,16 @@ def test_a_broken_protocol_is_caught(stress, bug, complaint):
 @pytest.fixture(scope="module")
 def quantise():
     """`quantise(kind, blocks, scale)` gives the codes, and a column of the blocks' scales."""
-    emulator.build("quantisers", BUILD)
-    function = ctypes.CDLL(str(BUILD / "host" / "libquantisers.so")).quantise
+    functions = {}
+    for dtype, name in ((BF16, "quantisersBfloat16"), (F16, "quantisersFloat16")):
+        emulator.build(name, BUILD)
+        functions[np.dtype(dtype)] = ctypes.CDLL(str(BUILD / "host" / f"lib{name}.so")).quantise
 
     def call(kind, y, scale):
         y = np.ascontiguousarray(y)
         words, scales = np.empty((y.size // 8, 16), np.uint8), np.empty((len(y), 1), np.uint32)
         sizes = len(words), y.shape[1] // 8, ctypes.c_float(scale)
-        function(kind.encode(), y.dtype == F16, y.ctypes, *sizes, words.ctypes, scales.ctypes)
+        functions[y.dtype](kind.encode(), y.ctypes, *sizes, words.ctypes, scales.ctypes)
         if kind == "NVFP4":
             codes = np.stack([words[:, :4] & 15, words[:, :4] >> 4], axis=-1).view(E2M1)
         else:

@@ -21,15 +21,15 @@ class LeafTrial : public Trial {
   }
 
   Launch launch(const Group& group, int rank) override {
-    Call call{.exchange = &exchange_, .leaf_rows = uint32_t(norms() ? rows_ : 0)};
+    Call call{.spec = {.world = world_, .norm = norms()},
+              .exchange = &exchange_,
+              .leaf_rows = uint32_t(norms() ? rows_ : 0)};
     for (Array& array : arrays_) {
       call.leaves.push_back(
           {bytes(array.x[rank]), nullptr, bytes(array.out[rank]), uint32_t(array.columns)});
     }
-    call.params.options.norm = norms();
-    call.params.options.eps = kEps;
+    call.params.eps = kEps;
     group.address(call.params.peers, rank, exchange_);
-    set_islands(call.params.peers, 0);
     return Launch(call, kLimits);
   }
 

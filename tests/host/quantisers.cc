@@ -1,15 +1,16 @@
 // The quantisers of ffi/device/stages/codes.cuh for ctypes, a thread's eight values at a time.
+#include <algorithm>
+
+#include "any_spec.h"
 #include "device/stages/codes.cuh"
 
 using namespace car;
 
 // `scales` gets 32 bits for each block, and `codes` a word for each word of `values`.
-extern "C" void quantise(const char* name, bool float16, const Word* values, int words,
-                         int block_words, float given_scale, Word* codes, uint32_t* scales) {
-  auto is = [&](const char* other) { return std::strcmp(name, other) == 0; };
-  auto y = [&](int i) {
-    return float16 ? unpack<__half>(values[i]) : unpack<__nv_bfloat16>(values[i]);
-  };
+extern "C" void quantise(const char* name, const Word* values, int words, int block_words,
+                         float given_scale, Word* codes, uint32_t* scales) {
+  auto is = [&](const char* other) { return strcmp(name, other) == 0; };
+  auto y = [&](int i) { return unpack(values[i]); };
   const float gain = ptx::reciprocal(given_scale);
   for (int first = 0; first < words; first += block_words) {
     const int end = first + block_words;

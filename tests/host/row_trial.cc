@@ -1,4 +1,5 @@
 // An all-reduce of one array, or either half of one, with or without the norm.
+#include "any_spec.h"
 #include "device/stages/codes.cuh"
 #include "trial.h"
 
@@ -89,23 +90,23 @@ int64_t RowTrial::in_share(int rank, int64_t element) const {
 
 Launch RowTrial::launch(const Group& group, int rank) {
   Operands& own = ranks_[rank];
-  Call call{
-      .exchange = &exchange_, .elements = rows_ * columns_, .columns = is_flat() ? 0 : columns_};
+  Call call{.spec = {.world = world_, .halves = route_.halves, .norm = norm_},
+            .exchange = &exchange_,
+            .elements = rows_ * columns_,
+            .columns = is_flat() ? 0 : columns_};
   Params& p = call.params;
   p.x = {bytes(own.x)};
   p.out_residual = {bytes(own.out_residual)};
-  p.halves = route_.halves;
-  if (p.halves != Halves::kBoth) p.run_rows = run_rows_;
+  if (route_.halves != Halves::kBoth) p.run_rows = run_rows_;
   if (norm_) {
-    p.options.norm = true;
-    p.options.eps = kEps;
+    p.eps = kEps;
     p.residual = {bytes(own.residual)};
     p.out_norm = {bytes(own.out_norm)};
   } else if (only_gathers()) {
     p.out_norm = p.out_residual;
   }
   group.address(p.peers, rank, exchange_);
-  set_islands(p.peers, second_island_);
+  p.islands = islands_of(world_, second_island_);
   return Launch(call, kLimits, shape_);
 }
 
@@ -117,7 +118,7 @@ std::vector<float> RowTrial::over_the_wire(std::vector<float> values) const {
     for (size_t i = first; i < end; ++i) amax = std::max(amax, std::abs(values[i]));
     const float scale = dynamic_scale(amax);
     for (size_t i = first; i < end; ++i) {
-      values[i] = from_fp8_pair(fp8_pair(over_scale(values[i], scale), 0)).x * scale;
+      values[i] = from_fp8_pair(fp8_pair(over_scale(values[i], scale), 0))[0] * scale;
     }
   }
   return values;

@@ -1,9 +1,10 @@
-// stress WORLD SEED ROUNDS [BUG]: each rank, on its own thread, makes the same random calls on one
-// workspace. A round has every exchange once, in a random order.
+// stress FOLDER WORLD SEED ROUNDS [BUG]: each rank, on its own thread, makes the same random calls
+// on one workspace. A round has every exchange once, in a random order. FOLDER keeps their kernels.
 #include <algorithm>
 #include <cstdio>
 #include <thread>
 
+#include "compiler.h"
 #include "torn_memory.h"
 #include "trial.h"
 
@@ -75,6 +76,7 @@ int stress(int world, uint64_t seed, int rounds, torn::Bug bug) {
 
   std::mt19937_64 random(seed);
   Trials trials = draw_trials(world, rounds, random);
+  for (const auto& trial : trials) trial->launch(group, 0).load(trial->describe());
   std::vector<std::jthread> ranks;
   for (int rank = 0; rank < world; ++rank) {
     ranks.emplace_back(run_rank, std::ref(group), rank, std::cref(trials), random());
@@ -102,13 +104,16 @@ int stress(int world, uint64_t seed, int rounds, torn::Bug bug) {
 }  // namespace car
 
 int main(int count, char** arguments) {
-  const auto bug = car::kBugs.find(count == 5 ? arguments[4] : "none");
-  const int world = count == 4 || count == 5 ? std::atoi(arguments[1]) : 0;
+  const auto bug = car::kBugs.find(count == 6 ? arguments[5] : "none");
+  const int world = count == 5 || count == 6 ? std::atoi(arguments[2]) : 0;
   if (world < 2 || world > 4 || bug == car::kBugs.end()) {
-    std::fputs("usage: stress WORLD SEED ROUNDS [BUG], with 2 to 4 ranks and a BUG of:", stderr);
+    std::fputs("usage: stress FOLDER WORLD SEED ROUNDS [BUG], with 2 to 4 ranks and a BUG of:",
+               stderr);
     for (const auto& [name, _] : car::kBugs) std::fprintf(stderr, " %s", name.c_str());
     std::fputs("\n", stderr);
     return 2;
   }
-  return car::stress(world, std::stoull(arguments[2]), std::stoi(arguments[3]), bug->second);
+  car::SanitizingCompiler compiler(arguments[1]);
+  car::kernels::set_compiler(&compiler);
+  return car::stress(world, std::stoull(arguments[3]), std::stoi(arguments[4]), bug->second);
 }

@@ -6,6 +6,10 @@
 // race by design; their parts are relaxed atomics, and results show whether they were read whole.
 #include "torn_memory.h"
 
+#include <atomic>
+#include <cstddef>
+
+#include "any_spec.h"
 #include "device/transport/lamport.cuh"
 
 namespace car::torn {
@@ -26,6 +30,11 @@ Bug bug;
 std::atomic<uint64_t> partial, seeded_threads;
 uint64_t started[kMaxWorld][kEpochs];                    // tokens
 std::atomic<bool> heard[kMaxWorld][kMaxWorld][kEpochs];  // [rank][sender]
+
+template <class V>
+std::atomic_ref<V> shared(const V* at) {
+  return std::atomic_ref(*const_cast<V*>(at));
+}
 
 // A cluster's warps share the generator, which is no race that a GPU would have.
 [[gnu::no_sanitize_thread]] uint32_t below(uint32_t limit) {
@@ -61,13 +70,13 @@ uint32_t* staged(const char* at) {
   return reinterpret_cast<uint32_t*>(const_cast<char*>(at));
 }
 
-void start_kernel(const Params& p) {
-  const uint64_t counter = ptx::shared(&control_of(p.peers, p.peers.rank)->counter).load(relaxed);
+void start_kernel(const Params& p, int) {
+  const uint64_t counter = shared(&control_of(p.peers, p.peers.rank)->counter).load(relaxed);
   machine::publish(&started[p.peers.rank][(counter >> kEpochShift) % kEpochs]);
 }
 
-void end_kernel(const Params& p) {
-  for (uint32_t sender = 0; sender < p.peers.world; ++sender) {
+void end_kernel(const Params& p, int world) {
+  for (int sender = 0; sender < world; ++sender) {
     for (int epoch = 0; epoch < kEpochs; ++epoch) {
       if (!heard[p.peers.rank][sender][epoch].exchange(false, relaxed)) continue;
       machine::observe(&started[sender][epoch]);

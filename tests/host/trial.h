@@ -3,6 +3,7 @@
 
 #include <cuda_bf16.h>
 
+#include <cmath>
 #include <memory>
 #include <random>
 #include <string>

@@ -14,6 +14,11 @@ from pathlib import Path
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 OLDEST_JAX = ("jax==0.10.2", "jaxlib==0.10.2")
+# What the extras add to JAX's plugins, which are too large to install here.
+NVRTC = {
+    13: ("cuda-bindings>=13,<14", "nvidia-cuda-nvrtc>=13,<14"),
+    12: ("cuda-bindings<13", "nvidia-cuda-nvrtc-cu12>=12.9"),
+}
 
 
 def run(*command, folder, **variables):
@@ -63,13 +68,17 @@ def main(folder):
     python = newer_python(folder)
     user = Environment(python, folder, "wheel")
     user.install("build")
-    # `build` makes the sdist, and the wheel from that. One architecture is enough to try them.
-    user("-m", "build", "--outdir", "dist", ROOT, JAX_CUSTOM_AR_ARCHITECTURES="90a")
+    # `build` makes the sdist, and the wheel from that.
+    user("-m", "build", "--outdir", "dist", ROOT)
     (wheel,) = (folder / "dist").glob("*-abi3-*.whl")
     for requirements in ((wheel, *OLDEST_JAX), ("--upgrade", "jax", "jaxlib")):
         user.install(*requirements)
         user(HERE / "reach_handler.py")
         user.demo("the sdist's wheel")
+    for cuda, packages in NVRTC.items():
+        user.install(*packages)
+        assert user(HERE / "compile_a_call.py").startswith(f"NVRTC {cuda}.")
+        print(f"the wheel's kernels compile with CUDA {cuda}", flush=True)
     user("-c", "import importlib.resources as r; (r.files('jax_custom_ar') / 'py.typed').stat()")
 
     laptop = Environment(sys.executable, folder, "git")

@@ -1,6 +1,7 @@
 """Shows, without a GPU, that this jaxlib accepts the installed module's handlers and calls them."""
 
 import os
+import re
 
 os.environ |= {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
 
@@ -19,6 +20,6 @@ try:
     car.rms_norm(jnp.ones((2, 64)), quant=car.FP8(1.0)).quant.block_until_ready()
 except (RuntimeError, ValueError) as error:
     # The handler has read the attributes and checked the buffers by the time it asks for a GPU.
-    assert "jax_custom_ar: loading the kernels failed" in str(error), error
+    assert re.search("jax_custom_ar: (there is no NVIDIA driver|.*GPU failed)", str(error)), error
 else:
     raise AssertionError("the call did not reach the CUDA handler")

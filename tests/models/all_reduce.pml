@@ -1,5 +1,5 @@
 /* A run of calls on one workspace, with a process for each block of each rank:
- * ffi/device/kernel.cuh. Nothing orders the processes but the protocol, so any of them may lag by
+ * kernels/forward.cuh. Nothing orders the processes but the protocol, so any of them may lag by
  * any amount. docs/protocol.md says what this covers, and options.pml what can be set. */
 
 #include "options.pml"

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jax_custom_ar as car
-from jax_custom_ar._base import _native
+from jax_custom_ar._base import _native, _nvrtc
 from jax_custom_ar._peers import _driver
 from jax_custom_ar._rules import _lowering
 from tests.support import ways
@@ -28,13 +28,30 @@ def old_gpu(monkeypatch):
     return "compute capability 7.5"
 
 
+def no_compiler(monkeypatch):
+    def missing(name):
+        raise RuntimeError("Failure finding libnvrtc.so")
+
+    monkeypatch.setattr(_nvrtc, "_call", missing)
+    monkeypatch.setattr(
+        type(_native.compiler), "version", property(lambda _: _nvrtc.version.__wrapped__())
+    )
+    return r"NVRTC cannot be loaded .*jax_custom_ar\[cuda13\]"
+
+
+def old_compiler(monkeypatch):
+    no_compiler(monkeypatch)
+    monkeypatch.setattr(_nvrtc, "_call", lambda name: [12, 4])
+    return "NVRTC is 12.4, and the kernels need 12.9"
+
+
 def no_module(monkeypatch):
     monkeypatch.setattr(_native, "module", None)
     monkeypatch.setattr(_native, "missing", "this installation has no CUDA module")
     return "no CUDA module"
 
 
-@pytest.mark.parametrize("spoil", [old_driver, old_gpu, no_module])
+@pytest.mark.parametrize("spoil", [old_driver, old_gpu, no_compiler, old_compiler, no_module])
 def test_calls_say_why_and_run_as_plain_jax(monkeypatch, spoil):
     reason = spoil(monkeypatch)
     monkeypatch.setattr(_lowering, "_warned", set())

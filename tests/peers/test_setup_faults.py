@@ -6,9 +6,9 @@ Unless a test says otherwise there are 4 ranks, rank r holds r + 1 in bfloat16, 
 import collections
 import os
 import re
-import runpy
 import sys
 import tomllib
+import types
 
 import jax
 import jaxlib
@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
+from packaging.requirements import Requirement
 
 import jax_custom_ar as car
 from jax_custom_ar._base import _native
@@ -286,18 +287,24 @@ def test_a_program_on_a_mesh_that_is_not_connected_is_refused(ranks, order):
 
 
 @pytest.mark.parametrize("version", ["0.4.38", "0.9.9", "0.10.1", "0.10.1.dev20260101"])
-def test_an_older_jaxlib_is_refused_at_import(monkeypatch, version):
+def test_a_jaxlib_that_is_older_than_the_modules_headers_is_refused(monkeypatch, version):
     monkeypatch.setattr(jaxlib, "__version__", version)
+    before = _native.module
     with pytest.raises(ImportError, match=f"needs jaxlib 0.10.2 or later, but {version} is"):
-        runpy.run_path(_native.__file__)
+        _native.register(types.SimpleNamespace(JAXLIB="0.10.2"), "CUDA")
+    assert _native.module is before
+    for newer in ("0.10.2", "0.11.0.dev20260101", "1.0.0"):
+        _native.check_jaxlib(newer, "0.10.2")
 
 
-def test_the_module_is_built_against_the_oldest_jaxlib_that_it_accepts():
+@pytest.mark.parametrize(
+    ("python", "wanted"),
+    [("3.11", "==0.10.2"), ("3.14", "==0.10.2"), ("3.15", "==0.11.1"), ("3.16", "")],
+)
+def test_every_python_builds_against_one_jaxlib(python, wanted):
     project = tomllib.loads((launch.ROOT / "pyproject.toml").read_text())
-    oldest = ".".join(map(str, _native.OLDEST_JAXLIB))
-    overrides = project["tool"]["scikit-build"]["overrides"]
-    needed = [name for o in overrides for name in o.get("build", {}).get("requires", ())]
-    assert {name for name in needed if name.startswith("jaxlib")} == {f"jaxlib=={oldest}"}
-    assert f"jax>={oldest}" in project["project"]["dependencies"]
-    for version in (oldest, "0.11.0.dev20260101", "1.0.0"):
-        _native.check_jaxlib(version)
+    (linux,) = project["tool"]["scikit-build"]["overrides"]
+    needed = [r for r in map(Requirement, linux["build"]["requires"]) if r.name == "jaxlib"]
+    taken = [str(r.specifier) for r in needed if r.marker.evaluate({"python_version": python})]
+    assert taken == [wanted]
+    assert "jax>=0.10.2" in project["project"]["dependencies"]

@@ -111,7 +111,7 @@ def test_choice(topology, strategy, rows, options, exchange):
         (NO_PEERS, "one_shot", "all_gather", "rank 2 could not import"),
         (NO_PEERS, "fp8_wire", "xla", "rank 2 could not import"),
         (NO_PEERS, "multicast", "xla", "rank 2 could not import"),
-        (Topology(72, "nvswitch"), "two_shot", "all_gather", "up to 16 ranks"),
+        (Topology(73, "nvswitch"), "two_shot", "all_gather", "up to 72 ranks"),
         (Topology(8, "nvswitch", multicast_reason="no bind"), "multicast", "one_shot", "no bind"),
         (PCIE, "multicast", "xla", "no multicast"),
     ],

@@ -40,7 +40,7 @@ def busiest(ranks, route, shape, world=4, **options):
     with car.declare_topology(routes.topology_for(world, [route])):
         x, mesh = jax.ShapeDtypeStruct(shape, BF16), AbstractMesh((world,), (AXIS,))
         planned = car.explain(x, mesh, AXIS, strategy=route.strategy, **options).wire_bytes
-    # Where rows do not divide evenly, two-shot's shorter kernels share them out by warps.
+    # Where rows do not divide evenly, two-shot's lean kernels share them out by warps.
     evened = route == TWO_SHOT and shape[0] % world
     assert (
         2 * (world - 1) * np.prod(shape) * 2 // world <= sent <= planned

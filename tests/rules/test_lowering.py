@@ -104,7 +104,7 @@ def test_the_axes_of_one_mesh_are_different_groups():
     [
         ("one_shot", car.Topology(4, "none", "a made-up cause"), "all_gather", "a made-up cause"),
         ("fp8_wire", car.Topology(4, "none", "a made-up cause"), "all_reduce", "a made-up cause"),
-        ("two_shot", car.Topology(17, "nvswitch"), "all_gather", "up to 16 ranks"),
+        ("two_shot", car.Topology(73, "nvswitch"), "all_gather", "up to 72 ranks"),
     ],
 )
 def test_a_fallback_warns_once_and_stays_exact(monkeypatch, via, topology, collective, reason):

@@ -1,4 +1,4 @@
-"""A decode step's call is given the next product's weight, and brings its start into the cache."""
+"""A decode step's call that is told the next product's weight brings its start into the cache."""
 
 import itertools
 import re
@@ -7,10 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import lax
 
 import jax_custom_ar as car
-from jax_custom_ar._rules import _hook, _next_weights
 from tests import emulator
 from tests.support import routes
 from tests.support.oracle import BF16, F32
@@ -26,19 +24,20 @@ def random(*shape, dtype=F32):
     return np.random.default_rng(shape).normal(size=shape).astype(dtype)
 
 
-def layer(x, w):
-    return car.rms_norm(x).norm @ w
+def layer(x, w, **options):
+    """The first product is too shallow to run inside the call."""
+    first = jnp.ones((8, x.shape[-1]), x.dtype)
+    return car.matmul_rms_norm(x[:, :8], first, then=w, residual=x, **options)[1]
 
 
 def prefetched(compiled):
-    """How many elements each call's last operand has, or None where that is still its x."""
+    """How many elements the weight has, in each call that prefetches."""
     found = []
     for line in compiled.as_text().splitlines():
-        if '"jax_custom_ar"' in line and ' prefetch"' in line:
-            operands = re.findall(r"%[\w.-]+", re.search(r"custom-call\((.*?)\)", line)[1])
-            sizes = re.search(r"\[([\d,]*)\][^\[]*$", re.search(r"constraints=(.*?)\}\},", line)[1])
-            elements = np.prod([*map(int, sizes[1].split(","))])
-            found.append(None if operands[-1] == operands[0] else elements)
+        if '"jax_custom_ar"' in line and " prefetch" in line:
+            roles = re.search(r' operands = "(.*?)"', line)[1].split()
+            shapes = re.findall(r"\[([\d,]*)\]", line.partition("constraints=")[2])
+            found.append(np.prod([*map(int, shapes[roles.index("prefetch")].split(","))]))
     return found
 
 
@@ -73,76 +72,106 @@ def test_a_norm_is_given_the_next_weight(monkeypatch, rows):
 @pytest.mark.parametrize(("rows", "columns"), [(1, 1032), (3, 2880), (4, 3584), (7, 4096)])
 def test_few_rows_keep_their_bits_in_the_wider_clusters(monkeypatch, rows, columns):
     def both(x, residual, gains, w):
-        out = car.rms_norm(x, residual=residual, weight=gains)
-        return out.norm, out.residual, out.norm @ w
+        out, product = car.matmul_rms_norm(
+            x[:, :8], x[:1].repeat(8, 0), then=w, residual=residual, weight=gains
+        )
+        return out.norm, out.residual, product
 
     arrays = *random(2, rows, columns), random(columns), random(columns, 512)
-    dtype = BF16 if jax.default_backend() == "gpu" else F32  # A CPU widens the weight first.
-    program = compiled(monkeypatch, both, *(a.astype(dtype) for a in arrays))
+    program = compiled(monkeypatch, both, *(a.astype(BF16) for a in arrays))
     assert prefetched(program) == [columns * 512]
 
 
 @pytest.mark.needs(kernels="cuda", ranks="vmap")
 @pytest.mark.parametrize("rows", [1, 16, 64])
-def test_a_transposed_bfloat16_weight_is_found(monkeypatch, rows):
+def test_a_transposed_bfloat16_weight_is_given(monkeypatch, rows):
     arrays = random(rows, 8192, dtype=BF16), random(768, 8192, dtype=BF16)
-    assert prefetched(compiled(monkeypatch, lambda x, w: layer(x, w.T), *arrays)) == [768 * 8192]
+    assert prefetched(
+        compiled(monkeypatch, lambda x, w: layer(x, w, then_transposed=True), *arrays)
+    ) == [768 * 8192]
 
 
-@ALONE
-def test_each_call_in_a_loop_has_its_own_weight(monkeypatch):
-    def steps(x, up, down):
-        return lax.fori_loop(
-            0, 3, lambda _, x: layer(layer(layer(x, up), down)[:, :H], up)[:, :H], x
-        )
+@pytest.mark.needs(kernels=routes.KERNELS)
+@pytest.mark.parametrize("own", [False, True], ids=["one weight", "a weight each"])
+def test_a_one_shot_exchange_is_given_its_ranks_weight(monkeypatch, way, ranks, own):
+    def step(a, w, then):
+        return car.matmul_all_reduce_rms_norm(a, w, AXIS, then=then, strategy="one_shot")[1]
 
-    program = compiled(monkeypatch, steps, random(4, H), random(H, 2048), random(2048, 1536))
-    assert prefetched(program) == [H * 2048, 2048 * 1536, H * 2048]
-
-
-@pytest.mark.needs(kernels=routes.KERNELS, ranks=("devices", "processes"))
-def test_a_one_shot_exchange_is_given_its_ranks_weight(monkeypatch, ranks):
-    def step(x, w):
-        return car.all_reduce_rms_norm(x, AXIS, strategy="one_shot").norm @ w
-
-    group = ranks(4)
-    arguments = group.put([random(4, 2, H)], [random(H, 384)])
+    group, a, w, then = ranks(4), random(4, 2, 8), random(4, 8, H), random(*[4] * own, H, 384)
+    arguments = group.put([a, w, then], []) if own else group.put([a, w], [then])
     with group.kernels_ran(2):
         program = compiled_both_ways(monkeypatch, lambda: group.jit(step), *arguments)
-    assert prefetched(program) == [H * 384]
+    assert prefetched(program) == [H * 384 * (4 if own and way.ranks == "vmap" else 1)]
+    total = np.einsum("rmk,rkh->mh", a, w, dtype=np.float64)
+    wanted = total / np.sqrt(np.mean(total**2, -1, keepdims=True)) @ then
+    got = group.fetch(program(*arguments))
+    np.testing.assert_allclose(got, np.broadcast_to(wanted, got.shape), atol=0.3)
+
+
+@pytest.mark.needs(kernels=routes.KERNELS, ranks="devices", world=2)
+@pytest.mark.parametrize("axes", ["Auto", "Explicit"])
+@pytest.mark.parametrize(("rows", "wanted"), [(4, [H * 512]), (64, [H * 512]), (65, [])])
+def test_fuse_names_each_devices_weight(monkeypatch, axes, rows, wanted):
+    mesh = jax.sharding.Mesh(jax.devices()[:2], AXIS, axis_types=(jax.sharding.AxisType[axes],))
+    whole = jax.NamedSharding(mesh, jax.P()) if axes == "Explicit" else None
+
+    def step(a, w, then):
+        x = jnp.dot(a, w, out_sharding=whole)
+        return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-6) @ then
+
+    arrays = (
+        random(rows, 1056, dtype=BF16),
+        random(1056, H, dtype=BF16),
+        random(H, 1024, dtype=BF16),
+    )
+    specs = jax.P(None, AXIS), jax.P(AXIS), jax.P(None, AXIS)
+    arguments = [
+        jax.device_put(a, jax.NamedSharding(mesh, s)) for a, s in zip(arrays, specs, strict=True)
+    ]
+    with jax.set_mesh(mesh):
+        program = compiled_both_ways(monkeypatch, lambda: jax.jit(car.fuse(step)), *arguments)
+    assert prefetched(program) == wanted and '"jax_custom_ar"' in program.as_text()
 
 
 @ALONE
 @pytest.mark.parametrize(
     ("fn", "shape"),
     [
-        pytest.param(lambda x, w: car.rms_norm(x).norm, (H, 384), id="nothing follows"),
-        pytest.param(layer, (H, 128), id="small"),
         pytest.param(lambda x, w: layer(x, w[1]), (3, H, 384), id="a slice"),
+        pytest.param(lambda x, w: layer(x, 2 * w), (H, 384), id="computed"),
         pytest.param(
-            lambda x, w: lax.scan(lambda x, w: (layer(x, w), None), x, w)[0], (3, H, H), id="scan"
-        ),
-        pytest.param(
-            lambda x, w: w[jnp.argmax(car.rms_norm(x).norm, -1)], (H, 384), id="a look-up"
+            lambda x, w: jax.lax.scan(lambda x, w: (jax.jit(layer)(x, w), None), x, w)[0],
+            (3, H, H),
+            id="scan",
         ),
     ],
 )
-def test_only_a_large_weight_that_is_read_whole_is_given(monkeypatch, fn, shape):
-    assert prefetched(compiled(monkeypatch, fn, random(4, H), random(*shape))) == [None]
+def test_a_weight_that_xla_would_have_to_copy_is_not_given(monkeypatch, fn, shape):
+    assert prefetched(compiled(monkeypatch, fn, random(4, H), random(*shape))) == []
+
+
+@ALONE
+def test_a_loops_own_weights_are_given(monkeypatch):
+    def steps(x, up, down):
+        return jax.lax.fori_loop(0, 3, lambda _, x: layer(layer(x, up), down), x)
+
+    program = compiled(monkeypatch, steps, random(4, H), random(H, 2048), random(2048, H))
+    assert prefetched(program) == [H * 2048] * 2
 
 
 @ALONE
 def test_other_calls_and_exports_have_no_such_operand():
-    def has_one(rows, columns):
-        text = jax.jit(layer).lower(random(rows, columns), random(columns, 384)).as_text()
+    def has_one(rows, columns, following=384):
+        text = jax.jit(layer).lower(random(rows, columns), random(columns, following)).as_text()
         assert "@jax_custom_ar" in text
-        return 'operands = "x prefetch"' in text
+        return " prefetch" in text
 
-    assert [has_one(64, H), has_one(65, H), has_one(64, H - 8)] == [True, False, False]
-    checks = [jax.export.DisabledSafetyCheck.custom_call("jax_custom_ar")]
-    export = jax.export.export(jax.jit(layer), platforms=["cuda"], disabled_checks=checks)
-    text = export(random(4, H), random(H, 384)).mlir_module()
-    assert 'operands = "x"' in text
+    assert has_one(64, H)
+    assert not (has_one(65, H) or has_one(64, H - 8) or has_one(64, H, 128))
+    export = jax.export.export(
+        jax.jit(layer), platforms=["cuda"], disabled_checks=car.EXPORT_CHECKS
+    )
+    assert 'operands = "x residual"' in export(random(4, H), random(H, 384)).mlir_module()
 
 
 @EMULATED
@@ -171,86 +200,3 @@ def test_a_call_without_a_weight_prefetches_nothing():
     emulator.take_prefetches()
     car.rms_norm(random(64, H)).norm.block_until_ready()
     assert emulator.take_prefetches() == []
-
-
-@pytest.mark.needs(kernels=routes.KERNELS, ranks="devices", world=2)
-def test_a_call_that_awaits_the_partitioner_is_given_its_share(monkeypatch):
-    mesh = jax.sharding.Mesh(jax.devices()[:2], ("model",))
-    x = jax.device_put(random(4, H), jax.NamedSharding(mesh, jax.P()))
-    w = jax.device_put(random(H, 768), jax.NamedSharding(mesh, jax.P(None, "model")))
-    assert prefetched(compiled_both_ways(monkeypatch, lambda: jax.jit(layer), x, w)) == [H * 384]
-
-
-def name_of(program):
-    """A serialised module starts with a tag, its name's length, and that name."""
-    return program[2 : 2 + program[1]].decode()
-
-
-@pytest.fixture
-def shown(monkeypatch):
-    """The names of the programs that XLA shows the pass. On a GPU, its autotuner adds trials."""
-    names = []
-    monkeypatch.setattr(_next_weights, "link", lambda program: names.append(name_of(program)))
-    return names
-
-
-@ALONE
-def test_other_programs_do_not_go_through_the_hook(shown):
-    def other():
-        return jnp.arange(3) * 5
-
-    def ahead_of_time(x, w):
-        jax.jit(other).lower().compile()
-        return layer(x, w)
-
-    lowered = jax.jit(ahead_of_time).lower(random(4, H), random(H, 384))
-    jax.jit(other).lower().compile()
-    assert shown == []
-    lowered.compile()
-    jax.clear_caches()
-    jax.jit(other).lower().compile()
-    assert [name for name in shown if name.startswith("jit_")] == ["jit_ahead_of_time"]
-
-
-@ALONE
-@pytest.mark.parametrize(("limit", "hooked"), [(3, False), (100, True)])
-def test_nor_does_one_whose_constants_could_overflow_it(monkeypatch, shown, limit, hooked):
-    def captures(x, w):
-        return layer(x, w) * np.arange(4, dtype=F32)[:, None]
-
-    monkeypatch.setattr(_hook, "_MOST_CONSTANT_VALUES", limit)
-    jax.jit(captures)(random(4, H), random(H, 384))
-    assert bool(shown) == hooked
-
-
-@ALONE
-def test_a_compile_that_fails_takes_the_hook_away(monkeypatch):
-    refused = []
-
-    def refuse(program):
-        if name_of(program).startswith("jit_"):
-            refused.append(name_of(program))
-            raise ValueError("refused by the test")
-
-    def asks(x, w):
-        return layer(x, w)
-
-    def afterwards(x):
-        return x * 6
-
-    monkeypatch.setattr(_next_weights, "link", refuse)
-    with pytest.raises(jax.errors.JaxRuntimeError):
-        jax.jit(asks).lower(random(4, H), random(H, 384)).compile()
-    assert jax.jit(afterwards)(2) == 12
-    assert refused == ["jit_asks"]
-
-
-@ALONE
-def test_an_operand_that_only_repeats_x_is_left_alone():
-    def both(x, row, w, half):
-        return car.rms_norm(row, weight=row).norm @ half, layer(x, w)
-
-    row, half = random(512), random(512, 1024)
-    got, _ = jax.jit(both)(random(4, H), row, random(H, 384), half)
-    alone = jax.jit(lambda row, half: car.rms_norm(row, weight=row).norm @ half)(row, half)
-    np.testing.assert_allclose(got, alone, rtol=1e-5, atol=1e-4)

@@ -3,6 +3,7 @@
 import os
 import sys
 
+import jax
 import pytest
 
 from tests import scenarios
@@ -13,7 +14,9 @@ def main():
     os.environ["XLA_FLAGS"] = sys.argv[3]
     group = ways.Ranks(scenarios.begin(), 2, workspace_bytes=2 << 20)
     del os.environ["XLA_FLAGS"]
-    with pytest.raises(ValueError, match=r"XLA_FLAGS sets \w+=CONCURRENT, which lets two"):
+    with pytest.raises(
+        jax.errors.JaxRuntimeError, match=r"XLA_FLAGS sets \w+=CONCURRENT, which lets two"
+    ):
         group.run(lambda x: routes.ONE_SHOT.total(x, 3), [routes.holding((1, 2))])
     scenarios.passed()
 

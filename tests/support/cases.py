@@ -125,7 +125,7 @@ class Case:
 
     def param(self, *marks):
         """The case as a pytest parameter, which is deselected in ways that cannot run it."""
-        needs = {"world": self.world, "collectives": self.via == "xla" or self.world > 16}
+        needs = {"world": self.world, "collectives": self.via == "xla" or self.world > 72}
         # A short row costs about as much as one of 4 KiB.
         row_bytes = max(math.prod(self.shape[-1:]) * DTYPES[self.dtype].itemsize, 4096)
         moved = math.prod(self.shape[:-1]) * row_bytes * self.world * max(self.world // 2, 1)

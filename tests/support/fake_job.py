@@ -259,7 +259,17 @@ class _Group:
     def _nothing(self, *arguments):
         pass
 
-    reset = set_timeout = close = abort = _nothing
+    load_proofs = reset = set_timeout = close = abort = _nothing
+
+
+class _Compiler:
+    version = (13, 0, 88)
+
+    def __init__(self, machine):
+        self._machine = machine
+
+    def __str__(self):
+        return self._machine.compilers.get(_process.get(), "NVRTC 13.0.88")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -278,6 +288,7 @@ class Machine(Job):
     def __init__(self, patch, processes, nodes=False, nvml=True):
         super().__init__(patch)
         self.cuda, self.processes = Cuda(), range(processes)
+        self.compilers = {}  # by process, where not the usual one
         self.devices = [Device(i, *divmod(i, 4 // processes)) for i in range(4)]
         driver = object.__new__(_driver.Driver)
         driver._api = self.cuda
@@ -285,10 +296,8 @@ class Machine(Job):
             d.local_hardware_id, d.id, d.id, f"GPU-{uuid.UUID(int=d.id)}", "", 132, 90
         )
         module = types.SimpleNamespace(
-            CUDA_VERSION=13000,
             make_group=lambda base, **geometry: _Group(self, base, **geometry),
-            load_kernels=lambda ordinal: True,
-            **dict.fromkeys(("refuse", "synchronize"), lambda *_: None),
+            **dict.fromkeys(("add_device", "refuse", "synchronize"), lambda *_: None),
         )
 
         def describe(uuid, name, host):
@@ -303,6 +312,7 @@ class Machine(Job):
         patch.setattr(_switches, "SYSTEM_FILE", Path(os.devnull))
         patch.setattr(_driver, "get", lambda: driver)
         patch.setattr(_native, "module", module)
+        patch.setattr(_native, "compiler", _Compiler(self), raising=False)
         patch.setattr(_nvml, "describe", describe)
         patch.setattr(_peer_memory, "_reserved", _PerProcess(dict))
 

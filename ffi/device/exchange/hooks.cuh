@@ -11,13 +11,12 @@
 
 namespace car {
 
-template <class C>
 class Hooks {
  public:
   // Whether `before` loads the slot's own row. Nothing that can wait is then done ahead of it.
   static constexpr bool kLoadsFirst = false;
 
-  CAR_DEVICE Hooks(const Params& p, const Team<C>& team) : p_(p), team_(team) {}
+  CAR_DEVICE Hooks(const Params& p, const Team& team) : p_(p), team_(team) {}
 
   CAR_DEVICE void begin() {}
   CAR_DEVICE int lead() const { return 0; }
@@ -34,15 +33,11 @@ class Hooks {
  protected:
   CAR_DEVICE bool exists(int slot) const { return slot >= 0 && slot < p_.rows; }
   // Each stage of a pipeline runs two visits ahead of the next, which hides an owner's longer
-  // visit. Teams with one row each have nothing to hide it behind, which the shorter kernels have
-  // a register to know.
-  CAR_DEVICE int stage() const {
-    if constexpr (C::kIsFull) return 2 * team_.count();
-    return team_.count() << (p_.rows > team_.count());
-  }
+  // visit. Teams with one row each have nothing to hide it behind.
+  CAR_DEVICE int stage() const { return team_.count() << (p_.rows > team_.count()); }
 
   const Params& p_;
-  const Team<C>& team_;
+  const Team& team_;
 };
 
 }  // namespace car

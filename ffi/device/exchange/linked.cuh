@@ -6,19 +6,18 @@
 
 namespace car {
 
-template <class C>
-class Linked : public Hooks<C> {
+class Linked : public Hooks {
  public:
-  CAR_DEVICE Linked(const Params& p, const Team<C>& team) : Hooks<C>(p, team), link_(p) {}
+  CAR_DEVICE Linked(const Params& p, const Team& team) : Hooks(p, team), link_(p) {}
 
   CAR_DEVICE void begin() { link_.open(link_.load_start()); }
-  CAR_DEVICE bool finishes(int slot) const { return this->exists(slot); }
+  CAR_DEVICE bool finishes(int slot) const { return exists(slot); }
   CAR_DEVICE void end() { link_.close(); }
 
  protected:
-  CAR_DEVICE Lamport<C> lamport() { return Lamport<C>(link_); }
+  CAR_DEVICE Lamport lamport() { return Lamport(link_); }
 
-  Link<C> link_;
+  Link link_;
 };
 
 }  // namespace car

@@ -5,26 +5,23 @@
 
 namespace car {
 
-template <class C>
-class Local : public Hooks<C> {
+class Local : public Hooks {
  public:
-  static constexpr bool kLoadsFirst = C::kOneRow && !C::kIsFull;
-  using Hooks<C>::Hooks;
+  static constexpr bool kLoadsFirst = kOneRow;
+  using Hooks::Hooks;
 
   CAR_DEVICE void before(int slot) {
     if constexpr (kLoadsFirst) {
       // Four vectors a thread are for many rows, of which the results are better kept in the cache.
-      const Part<C> part = this->team_.first_part(this->row(slot));
-      own_ = C::K == 4 ? part.template load<true>(this->p_.x) : load_source(this->p_, part);
+      const Part part = team_.first_part(row(slot));
+      own_ = K == 4 && !kExperts ? part.load<true>(p_.x) : load_source(p_, part);
     }
   }
 
-  CAR_DEVICE typename C::Words sum(int, const Part<C>& part) {
-    return kLoadsFirst ? own_ : load_source(this->p_, part);
-  }
+  CAR_DEVICE Words sum(int, const Part& part) { return kLoadsFirst ? own_ : load_source(p_, part); }
 
  private:
-  typename C::Words own_;
+  Words own_;
 };
 
 }  // namespace car

@@ -8,25 +8,24 @@
 
 namespace car {
 
-template <class C>
-class OneShotPull : public Linked<C> {
+class OneShotPull : public Linked {
  public:
-  using Linked<C>::Linked;
+  using Linked::Linked;
 
-  CAR_DEVICE int lead() const { return this->stage(); }
+  CAR_DEVICE int lead() const { return stage(); }
 
   CAR_DEVICE void before(int slot) {
     const int next = slot + lead();
-    if (this->exists(next)) staging().stage(next, this->row(next), Staging<C>::kEveryone);
+    if (exists(next)) staging().stage(next, row(next), Staging::kEveryone);
   }
 
-  CAR_DEVICE typename C::Words sum(int slot, const Part<C>& part) {
-    const typename C::Words total = staging().sum(slot, part);
-    return this->lamport().or_poison(total);
+  CAR_DEVICE Words sum(int slot, const Part& part) {
+    const Words total = staging().sum(slot, part);
+    return lamport().or_poison(total);
   }
 
  private:
-  CAR_DEVICE Staging<C> staging() { return {this->p_, this->team_, this->link_}; }
+  CAR_DEVICE Staging staging() { return {p_, team_, link_}; }
 };
 
 }  // namespace car

@@ -10,9 +10,11 @@
 #include "device/exchange/linked.cuh"
 #include "device/exchange/reduce_scatter.cuh"
 #include "device/stages/quantize.cuh"
-#include "shared/record_sections.h"
 
 namespace car {
+
+constexpr int kRecordWords = RecordSections(kSpec).words();
+constexpr uint32_t kRecordBytes = RecordSections(kSpec).bytes();
 
 // Where one word of a row's record lives in the results.
 struct RecordWord {
@@ -23,25 +25,24 @@ struct RecordWord {
   // word that the quantiser never produces onto it.
   uint32_t mask;
 
-  template <class C>
-  CAR_DEVICE static RecordWord of(const Params& p, const RecordSections& s, uint64_t row,
-                                  int word) {
+  CAR_DEVICE static RecordWord of(const Params& p, uint64_t row, int word) {
+    constexpr RecordSections s(kSpec);
     if (word < s.first_quant_word()) {
       const int done = word * kWordBytes;
       return {own(p.out_norm) + row * s.norm + done, s.norm - done, 4, 0};
     }
-    const Quant quant = p.options.quant;
+    const Quant quant = kSpec.quant;
     if (word < s.first_scale_word()) {
       const int done = (word - s.first_quant_word()) * kWordBytes;
-      const uint32_t never = is_fp4(quant)                  ? kFp4NegativeZeros
+      const uint32_t never = kSpec.fp4()                    ? kFp4NegativeZeros
                              : quant == Quant::kDynamicInt8 ? 0x80808080
                                                             : kEmpty;
       return {own(p.out_quant) + row * s.quant + done, s.quant - done, 4, ~never};
     }
     const int done = (word - s.first_scale_word()) * kWordBytes;
-    const bool floats = p.has_float_scales();
-    char* at = floats ? float_scale<C>(p, row, done / 4) : scale_byte<C>(p, row, done);
-    return {at, s.scales - done, scale_stride<C>(p),
+    const bool floats = kSpec.float_scales();
+    char* at = floats ? float_scale(p, row, done / 4) : scale_byte(p, row, done);
+    return {at, s.scales - done, scale_stride(p),
             floats || quant == Quant::kNvFp4 ? 0 : ~0xFEFEFEFE};
   }
 
@@ -64,22 +65,18 @@ CAR_COLD uint32_t among_runs(uint32_t own, uint32_t rank, uint32_t world, uint32
   return (own / run_rows * (world - 1) + rank) * run_rows + own;
 }
 
-template <class C, class Reducer>
-class ShardedBy : public Linked<C> {
-  using Linked<C>::p_, Linked<C>::team_, Linked<C>::link_, Linked<C>::lamport;
-
+template <class Reducer>
+class ShardedBy : public Linked {
  public:
-  using Linked<C>::Linked;
+  using Linked::Linked;
 
-  CAR_DEVICE int lead() const { return scatters() ? this->stage() : 0; }
-  CAR_DEVICE int trail() const { return gathers() ? this->stage() : 0; }
+  CAR_DEVICE int lead() const { return scatters() ? stage() : 0; }
+  CAR_DEVICE int trail() const { return gathers() ? stage() : 0; }
   CAR_DEVICE bool finishes(int slot) const { return is_real(slot) && owns(slot); }
-  CAR_DEVICE bool pads(int slot) const {
-    return this->exists(slot) && owns(slot) && !is_real(slot);
-  }
+  CAR_DEVICE bool pads(int slot) const { return exists(slot) && owns(slot) && !is_real(slot); }
 
   CAR_DEVICE uint32_t residual_row(int slot) const {
-    return p_.first_row + slot / link_.world();  // `first_row` counts rows of a share here
+    return p_.first_row + slot / kWorld;  // `first_row` counts rows of a share here
   }
 
   CAR_DEVICE uint32_t row(int slot) const {
@@ -91,13 +88,13 @@ class ShardedBy : public Linked<C> {
     if (scatters() && is_real(next)) Reducer{p_, team_, link_}.scatter(next, among_all(next));
   }
 
-  CAR_DEVICE typename C::Words sum(int slot, const Part<C>& part) {
-    typename C::Words words;
+  CAR_DEVICE Words sum(int slot, const Part& part) {
+    Words words;
     if (!scatters()) {
       // The owner keeps the same NaN as its peers get.
       words = part.in_row(residual_row(slot)).load(p_.x);
       CAR_UNROLL
-      for (int k = 0; k < C::K; ++k) words[k] = sealed(words[k]);
+      for (int k = 0; k < K; ++k) words[k] = sealed(words[k]);
       return words;
     }
     Reducer{p_, team_, link_}.reduce(slot, part, [&](const auto& total) { words = total; });
@@ -108,19 +105,18 @@ class ShardedBy : public Linked<C> {
     if (!gathers()) return;
     if (finishes(slot)) publish(slot);
     const int earlier = slot - trail();
-    if (is_real(earlier) && (!owns(earlier) || link_.multicast())) collect(earlier);
+    if (is_real(earlier) && (!owns(earlier) || kSpec.multicast)) collect(earlier);
   }
 
   // Codes and their scales arrive in different threads, so after a failure only whole rows of
   // poison are sure to dequantise to NaN.
   CAR_DEVICE void end() {
     if (gathers() && ptx::any_thread(link_.failed())) {
-      const RecordSections sections(p_, sizeof(typename C::T), C::kFeatures);
       CAR_NO_UNROLL
       for (int slot = team_.index(); slot < p_.rows; slot += team_.count()) {
         CAR_NO_UNROLL
-        for (int i = ptx::thread(); is_real(slot) && i < sections.words(); i += ptx::threads()) {
-          RecordWord::of<C>(p_, sections, row(slot), i).store(filled(kEmpty));
+        for (int i = ptx::thread(); is_real(slot) && i < kRecordWords; i += kThreads) {
+          RecordWord::of(p_, row(slot), i).store(filled(kEmpty));
         }
       }
     }
@@ -128,34 +124,33 @@ class ShardedBy : public Linked<C> {
   }
 
  private:
-  CAR_DEVICE bool scatters() const { return p_.halves != Halves::kGather; }
-  CAR_DEVICE bool gathers() const { return p_.halves != Halves::kScatter; }
+  CAR_DEVICE bool scatters() const { return kSpec.halves != Halves::kGather; }
+  CAR_DEVICE bool gathers() const { return kSpec.halves != Halves::kScatter; }
 
   CAR_DEVICE uint32_t in_one_run(int slot) const {
-    return slot % link_.world() * p_.shard_rows + residual_row(slot);
+    return slot % kWorld * p_.shard_rows + residual_row(slot);
   }
 
   CAR_DEVICE uint32_t among_all(int slot) const {
     if (p_.run_rows == p_.shard_rows) return in_one_run(slot);
-    return among_runs(residual_row(slot), slot % link_.world(), link_.world(), p_.run_rows);
+    return among_runs(residual_row(slot), slot % kWorld, kWorld, p_.run_rows);
   }
 
-  CAR_DEVICE bool owns(int slot) const { return slot % link_.world() == link_.rank(); }
+  CAR_DEVICE bool owns(int slot) const { return slot % kWorld == link_.rank(); }
   CAR_DEVICE bool is_real(int slot) const {
-    return this->exists(slot) && in_one_run(slot) < p_.total_rows;
+    return exists(slot) && in_one_run(slot) < p_.total_rows;
   }
 
   CAR_DEVICE uint32_t offset(int slot, int word) const {
-    return p_.peers.area_bytes + slot * p_.peers.record_bytes + word * kWordBytes;
+    return p_.peers.area_bytes + slot * kRecordBytes + word * kWordBytes;
   }
 
   CAR_DEVICE void publish(int slot) {
     // Other warps' results hold NaN if one has failed, and peers must not take those for a sum.
     if (ptx::any_thread(link_.failed())) return;
-    const RecordSections sections(p_, sizeof(typename C::T), C::kFeatures);
     CAR_NO_UNROLL
-    for (int i = ptx::thread(); i < sections.words(); i += ptx::threads()) {
-      const RecordWord word = RecordWord::of<C>(p_, sections, row(slot), i);
+    for (int i = ptx::thread(); i < kRecordWords; i += kThreads) {
+      const RecordWord word = RecordWord::of(p_, row(slot), i);
       const Word sent = sealed(word.masked(word.load()));
       lamport().to_all(offset(slot, i), false,
                        [&](char* to, auto store) { store(true, to, sent); });
@@ -164,11 +159,10 @@ class ShardedBy : public Linked<C> {
 
   CAR_DEVICE void collect(int slot) {
     constexpr int kBatch = 2;
-    const RecordSections sections(p_, sizeof(typename C::T), C::kFeatures);
     CAR_NO_UNROLL
-    for (int first = 0; first < sections.words(); first += kBatch * ptx::threads()) {
-      auto index = [&](int i) -> int { return first + i * ptx::threads() + ptx::thread(); };
-      auto exists = [&](int i) { return index(i) < sections.words(); };
+    for (int first = 0; first < kRecordWords; first += kBatch * kThreads) {
+      auto index = [&](int i) -> int { return first + i * kThreads + ptx::thread(); };
+      auto exists = [&](int i) { return index(i) < kRecordWords; };
       auto inbox = [&](int i) { return lamport().inbox(offset(slot, index(i))); };
       Array<Word, kBatch> words{};
       link_.wait(
@@ -177,11 +171,11 @@ class ShardedBy : public Linked<C> {
             for (int i = 0; i < kBatch; ++i) words[i] = ptx::load_relaxed_if(exists(i), inbox(i));
             return is_missing(words[0]) || is_missing(words[1]);
           },
-          [&] { return slot % link_.world(); });
+          [&] { return slot % kWorld; });
       CAR_UNROLL
       for (int i = 0; i < kBatch; ++i) {
         if (!exists(i) || link_.failed()) continue;
-        const RecordWord word = RecordWord::of<C>(p_, sections, row(slot), index(i));
+        const RecordWord word = RecordWord::of(p_, row(slot), index(i));
         word.store(word.masked(words[i]));
         lamport().clear_if(true, inbox(i));
       }
@@ -189,15 +183,6 @@ class ShardedBy : public Linked<C> {
   }
 };
 
-// A full-featured kernel of 16-bit values has no registers for a fourth rank's part, nor on
-// Blackwell has one with a float32 norm.
-template <class C, bool kCrowded = C::kIsFull || (ptx::kBlackwell && kHas<C, kWideNorm>)>
-using PushToShardOwner = PushToOwner<C, false, kCrowded && C::N == 8 ? 6 : 8>;
-
-template <class C>
-using Sharded = ShardedBy<C, PushToShardOwner<C>>;
-
-template <class C>
-using ShardedFp8 = ShardedBy<C, PushFp8ToOwner<C>>;
+using Sharded = ShardedBy<PushToOwner>;
 
 }  // namespace car

@@ -12,58 +12,45 @@
 
 namespace car {
 
-template <class C, class Reducer>
-class TwoShotBy : public Linked<C> {
-  using Linked<C>::p_, Linked<C>::team_, Linked<C>::link_, Linked<C>::lamport;
-
+template <class Reducer>
+class TwoShotBy : public Linked {
  public:
-  using Linked<C>::Linked;
+  using Linked::Linked;
 
   CAR_DEVICE void begin() {
-    if constexpr (!Reducer::kOpensLink) Linked<C>::begin();
+    if constexpr (!Reducer::kOpensLink) Linked::begin();
   }
-  CAR_DEVICE int lead() const { return 2 * this->stage(); }
+  CAR_DEVICE int lead() const { return 2 * stage(); }
 
   CAR_DEVICE void before(int slot) {
     const Reducer reducer{p_, team_, link_};
-    const int scattered = slot + lead(), reduced = slot + this->stage();
-    if (this->exists(scattered)) reducer.scatter(scattered, this->row(scattered));
-    if (!this->exists(reduced) || (C::kIsFull && reduced % link_.world() != link_.rank())) return;
-    team_.each_part(this->row(reduced), [&](const Part<C>& part) {
-      if (!C::kIsFull && reducer.owner(reduced, part) != link_.rank()) return;
-      reducer.reduce(reduced, part, [&](const typename C::Words& total) {
+    const int scattered = slot + lead(), reduced = slot + stage();
+    if (exists(scattered)) reducer.scatter(scattered, row(scattered));
+    if (!exists(reduced)) return;
+    team_.each_part(row(reduced), [&](const Part& part) {
+      if (reducer.owner(reduced, part) != link_.rank()) return;
+      reducer.reduce(reduced, part, [&](const Words& total) {
         lamport().broadcast(offset(reduced, part), part, total, true);
       });
     });
   }
 
-  CAR_DEVICE typename C::Words sum(int slot, const Part<C>& part) {
+  CAR_DEVICE Words sum(int slot, const Part& part) {
     return lamport().receive(offset(slot, part), part, Reducer{p_, team_, link_}.owner(slot, part));
   }
 
   CAR_DEVICE void release(int slot) {
-    team_.each_part(this->row(slot),
-                    [&](const Part<C>& part) { lamport().clear(offset(slot, part), part); });
+    team_.each_part(row(slot),
+                    [&](const Part& part) { lamport().clear(offset(slot, part), part); });
   }
 
  private:
-  CAR_DEVICE uint32_t offset(int slot, const Part<C>& part) const {
-    return p_.peers.area_bytes + slot * p_.peers.row_bytes + Lamport<C>::in_row(part);
+  CAR_DEVICE uint32_t offset(int slot, const Part& part) const {
+    return p_.peers.area_bytes + slot * kSpec.row_bytes + Lamport::in_row(part);
   }
 };
 
-// On Blackwell a lean kernel has no registers for a fourth rank's part, nor with block or rare
-// scales for a third.
-template <class C, bool kLean = !C::kIsFull && !C::kLeaves>
-using PushToTwoShotOwner = PushToOwner<C, kLean,
-                                       !kLean || !ptx::kBlackwell            ? 8
-                                       : kHas<C, kBlockScales | kRareScales> ? 4
-                                                                             : 6>;
-
-template <class C>
-using TwoShot = TwoShotBy<C, PushToTwoShotOwner<C>>;
-
-template <class C>
-using SwitchTwoShot = TwoShotBy<C, SumInSwitch<C>>;
+using TwoShot = TwoShotBy<PushToOwner>;
+using SwitchTwoShot = TwoShotBy<SumInSwitch>;
 
 }  // namespace car

@@ -8,93 +8,98 @@
 
 namespace car {
 
-template <class C>
 class NormBackward {
-  using T = typename C::T;
-
  public:
-  CAR_DEVICE NormBackward(const Params& p, Team<C>& team, const Totals<C>& totals, uint32_t row)
+  CAR_DEVICE NormBackward(const Params& p, Team& team, const Totals& totals, uint32_t row)
       : p_(p), team_(team), totals_(totals), part_(team.first_part(row)) {}
 
-  CAR_DEVICE const Part<C>& part() const { return part_; }
+  CAR_DEVICE const Part& part() const { return part_; }
 
   CAR_DEVICE void prefetch() {
-    input_.load(p_.backward.input, p_.float_residual, part_);
-    if constexpr (kEarlyResidual) residual_.load(p_.residual, p_.float_residual, part_);
+    input_.load(p_.backward.input, part_);
+    if constexpr (kEarlyResidual) residual_.load(p_.residual, part_);
   }
 
   // `meanwhile()` runs at a moment when the team would otherwise be idle.
   template <class Meanwhile>
-  CAR_DEVICE void run(const typename C::Words& dy, Meanwhile meanwhile) {
-    const uint32_t eps = ptx::load_part_if(p_.eps.data, own(p_.eps), bits(p_.options.eps));
-    Segments<C, Sum> squares, products;
+  CAR_DEVICE void run(Words dy, Meanwhile meanwhile) {
+    const uint32_t eps =
+        kSpec.eps_operand ? ptx::load_part_if(true, own(p_.eps_operand), 0) : bits(p_.eps);
+    Segments<Sum> squares, products;
     CAR_UNROLL
-    for (int k = 0; k < C::K; ++k) {
-      const Values<T> z = input_.values(k, p_.float_residual);
-      squares.include(part_, k, bits(dot(z, z)));
-      products.include(part_, k, bits(dot(weighted(dy[k], k), z)));
+    for (int k = 0; k < K; ++k) {
+      const Values z = input_.values(k);
+      squares.include(k, bits(dot(z, z)));
+      products.include(k, bits(dot(weighted(dy[k], k), z)));
     }
-    if constexpr (!kEarlyResidual) residual_.load(p_.residual, p_.float_residual, part_);
-    const auto sums = team_.template reduce_each<Sum, 2>({{squares, products}}, meanwhile);
+    if constexpr (!kEarlyResidual && !kLateResidual) residual_.load(p_.residual, part_);
+    const auto sums = team_.reduce_each<Sum, 2>({{squares, products}}, meanwhile);
+    // Otherwise their unpacked values wait through the reduction, in twice the registers.
+    pin(dy);
+    input_.pin();
     const float r =
-        ptx::inverse_root(ptx::multiply_add(sums[0], p_.inverse_columns, bits_as<float>(eps)));
-    const float along = ptx::multiply(ptx::multiply(sums[1], p_.inverse_columns), r);
+        ptx::inverse_root(ptx::multiply_add(sums[0], kInverseColumns, bits_as<float>(eps)));
+    const float along = ptx::multiply(ptx::multiply(sums[1], kInverseColumns), r);
 
     CAR_UNROLL
-    for (int k = 0; k < C::K; ++k) {
-      const Values<T> unit = scaled(input_.values(k, p_.float_residual), r);
-      if (p_.backward.out_weight.data) totals_.add(0, k, times(unpack<T>(dy[k]), unit));
-      const Values<T> t = weighted(dy[k], k);
-      Values<T> dz = residual_.values(k, p_.float_residual);
+    for (int k = 0; k < K; ++k) {
+      const Values z = kReloads ? input_.load_one(p_.backward.input, part_, k) : input_.values(k);
+      const Values unit = scaled(z, r);
+      if constexpr (kSpec.weight_total) totals_.add(0, k, times(unpack(dy[k]), unit));
+      const Values t = weighted(dy[k], k);
+      Values dz = kLateResidual ? residual_.load_one(p_.residual, part_, k) : residual_.values(k);
       CAR_UNROLL
-      for (int i = 0; i < C::N; ++i) {
+      for (int i = 0; i < N; ++i) {
         dz[i] = ptx::multiply_add(r, ptx::multiply_add(-unit[i], along, t[i]), dz[i]);
       }
-      if (p_.backward.out_bias.data) totals_.add(p_.backward.totals() - 1, k, dz);
+      if constexpr (kSpec.bias_total) totals_.add(kSpec.totals() - 1, k, dz);
       store(k, dz);
     }
   }
 
  private:
-  static constexpr bool kEarlyResidual = !Residual<C>::kMayBeWider;
+  static constexpr bool kEarlyResidual = kSpec.out_residual != Stored::kWider;
+  // The largest blocks have no registers in which a float32 residual could wait.
+  static constexpr bool kLateResidual = kSpec.residual == Stored::kWider && kThreads > 512;
+  static constexpr bool kReloads = CAR_SPILLED && kThreads > 512;  // the input, from the cache
 
   CAR_DEVICE static uint32_t bits(float v) { return bits_as<uint32_t>(v); }
 
-  CAR_DEVICE static float dot(const Values<T>& a, const Values<T>& b) {
+  CAR_DEVICE static float dot(const Values& a, const Values& b) {
     float total = 0.0f;
     CAR_UNROLL
-    for (int i = 0; i < C::N; ++i) total = ptx::multiply_add(a[i], b[i], total);
+    for (int i = 0; i < N; ++i) total = ptx::multiply_add(a[i], b[i], total);
     return total;
   }
 
-  CAR_DEVICE static Values<T> times(Values<T> a, const Values<T>& b) {
+  CAR_DEVICE static Values times(Values a, const Values& b) {
     CAR_UNROLL
-    for (int i = 0; i < C::N; ++i) a[i] = ptx::multiply(a[i], b[i]);
+    for (int i = 0; i < N; ++i) a[i] = ptx::multiply(a[i], b[i]);
     return a;
   }
 
   // The weight is read at each use, from the nearest cache, which leaves registers for rows.
-  CAR_DEVICE Values<T> weighted(Word dy, int k) const {
-    if (!p_.weight.data) return unpack<T>(dy);
-    Values<T> gain = Parameter<C>::load_one(p_.weight, p_.float_weight, part_.in_row(0), k);
+  CAR_DEVICE Values weighted(Word dy, int k) const {
+    if constexpr (!has(kSpec.weight)) return unpack(dy);
+    Values gain = Operand<kSpec.weight>::load_one(p_.weight, part_.in_row(0), k);
     CAR_UNROLL
-    for (int i = 0; i < C::N; ++i) gain[i] = ptx::add(p_.options.weight_offset, gain[i]);
-    return times(unpack<T>(dy), gain);
+    for (int i = 0; i < N; ++i) gain[i] = ptx::add(p_.weight_offset, gain[i]);
+    return times(unpack(dy), gain);
   }
 
-  CAR_DEVICE void store(int k, const Values<T>& dz) const {
-    if constexpr (Residual<C>::kMayBeWider) {
-      if (p_.float_residual) return part_.store_floats(p_.out_residual, k, dz);
-    }
+  CAR_DEVICE void store(int k, const Values& dz) const {
+    if constexpr (kSpec.out_residual == Stored::kWider)
+      return part_.store_floats(p_.out_residual, k, dz);
     // The next product reads it at once, so it stays in the cache.
-    ptx::store_if<kWordBytes>(part_.valid(k), part_.at(p_.out_residual, k), pack<T>(dz));
+    ptx::store_if<kWordBytes>(part_.valid(k), part_.at(p_.out_residual, k), pack(dz));
   }
 
   const Params& p_;
-  Team<C>& team_;
-  const Totals<C>& totals_;
-  const Part<C> part_;
-  Residual<C> input_, residual_;
+  Team& team_;
+  const Totals& totals_;
+  const Part part_;
+  Operand<kSpec.out_residual, kStreams> input_;
+  Operand<kSpec.residual, kStreams> residual_;
 };
 
 }  // namespace car

@@ -1,8 +1,6 @@
 // The arithmetic of each quantiser, on one thread's values. All of it saturates, and keeps NaN.
 #pragma once
 
-#include <cuda_fp8.h>
-
 #include "device/vectors.cuh"
 
 namespace car {
@@ -10,6 +8,7 @@ namespace car {
 constexpr float kLargestFp8 = 448.0f;
 constexpr float kLargestFp4 = 6.0f;
 constexpr float kLargestInt8 = 127.0f;
+constexpr float kLeastNormalFloat = 0x1p-126f;
 constexpr uint32_t kInfinityBits = 0x7F800000;
 
 template <int N>
@@ -28,16 +27,10 @@ CAR_DEVICE float finite_amax(uint32_t bits) {
   return bits_as<float>(bits == kInfinityBits ? bits - 1 : bits);
 }
 
-#if __CUDA_ARCH__ >= 890
-CAR_DEVICE uint32_t fp8_pair(float even, float odd) {
-  return __nv_cvt_float2_to_fp8x2(float2{even, odd}, __NV_SATFINITE, __NV_E4M3);
-}
-
-CAR_DEVICE float2 from_fp8_pair(uint32_t pair) {
-  return __half22float2(__half2(__nv_cvt_fp8x2_to_halfraw2(uint16_t(pair), __NV_E4M3)));
-}
+#ifdef CAR_HAS_FP8_CONVERSION
+using ptx::fp8_pair, ptx::from_fp8_pair;
 #else
-// Before Ada there is no instruction for these, and CUDA's own code goes through double precision.
+// Before Ada there is no instruction for these.
 CAR_DEVICE uint32_t fp8_code(float v) {
   constexpr uint32_t kLargest = 0x43E00000, kLeastNormal = 0x3C800000, kNan = 0x7F;
   const uint32_t bits = bits_as<uint32_t>(v), magnitude = bits & 0x7FFFFFFF;
@@ -53,12 +46,15 @@ CAR_DEVICE uint32_t fp8_code(float v) {
 // As a float16, whose exponent has one bit more, a code is 256 times too small.
 CAR_DEVICE float from_fp8(uint32_t code) {
   const uint32_t magnitude = code & 0x7F;
-  const float small = __half2float(__half_raw{uint16_t(magnitude << 7 | code >> 7 << 15)});
+  const float small = ptx::from_float16_pair(uint16_t(magnitude << 7 | code >> 7 << 15))[0];
   return magnitude == 0x7F ? bits_as<float>(0x7FFFFFFFu) : ptx::multiply(small, 256.0f);
 }
 
 CAR_DEVICE uint32_t fp8_pair(float even, float odd) { return fp8_code(even) | fp8_code(odd) << 8; }
-CAR_DEVICE float2 from_fp8_pair(uint32_t pair) { return {from_fp8(pair), from_fp8(pair >> 8)}; }
+
+CAR_DEVICE Array<float, 2> from_fp8_pair(uint32_t pair) {
+  return {{from_fp8(pair), from_fp8(pair >> 8)}};
+}
 #endif
 
 // N bytes of e4m3.
@@ -107,7 +103,7 @@ CAR_DEVICE Word dynamic_fp8_codes(Array<float, N> v, float scale) {
 template <int N>
 CAR_DEVICE Array<float, N> clamped(Array<float, N> v, float limit) {
   CAR_UNROLL
-  for (int i = 0; i < N; ++i) v[i] = fminf(fmaxf(v[i], -limit), limit);
+  for (int i = 0; i < N; ++i) v[i] = ptx::least(ptx::greatest(v[i], -limit), limit);
   return v;
 }
 
@@ -120,7 +116,7 @@ CAR_DEVICE Word int8_codes(const Array<float, N>& v, float scale) {
   for (int i = 0; i < N; ++i) {
     codes[i / 4] |= (bits_as<uint32_t>(ptx::add(near[i], 0x1.8p23f)) & 0xFF) << i % 4 * 8;
   }
-  return scale >= FLT_MIN ? codes : Word{};
+  return scale >= kLeastNormalFloat ? codes : Word{};
 }
 
 // The biased exponent of the least power of two that is at least `v`, which is not NaN.
@@ -153,9 +149,10 @@ CAR_DEVICE uint32_t fp4_codes(const Array<float, N>& v) {
   constexpr float kRounder = 8388608.0f;
   CAR_UNROLL
   for (int i = N - 1; i >= 0; --i) {
-    float a = fabsf(v[i]);
-    float code = fminf(fminf(ptx::multiply_add(a, 2.0f, kRounder), ptx::add(a, kRounder + 2)),
-                       fminf(ptx::multiply_add(a, 0.5f, kRounder + 4), kRounder + 7));
+    float a = ptx::magnitude(v[i]);
+    float code =
+        ptx::least(ptx::least(ptx::multiply_add(a, 2.0f, kRounder), ptx::add(a, kRounder + 2)),
+                   ptx::least(ptx::multiply_add(a, 0.5f, kRounder + 4), kRounder + 7));
     codes = (codes << 1 | bits_as<uint32_t>(v[i]) >> 31) * 8 +
             (bits_as<uint32_t>(code) - bits_as<uint32_t>(kRounder));
   }
@@ -172,7 +169,7 @@ template <int N>
 CAR_DEVICE BlockCodes nvfp4_codes(const Array<float, N>& v, uint32_t amax_bits, float gain) {
   float wanted = ptx::divide(ptx::multiply(gain, finite_amax(amax_bits)), kLargestFp4);
   uint32_t scale = fp8_pair(wanted, 0.0f);
-  float stored = from_fp8_pair(scale).x;
+  float stored = from_fp8_pair(scale)[0];
   bool usable = stored > 0.0f;
   uint32_t codes = fp4_codes(scaled(v, ptx::divide(gain, usable ? stored : 1.0f)));
   if (!usable || codes == kFp4NegativeZeros >> (32 - 4 * N)) codes = 0;

@@ -6,20 +6,15 @@
 namespace car {
 
 // A flat leaf's input or result.
-template <class C>
-CAR_DEVICE Tensor of_leaf(const Params& p, const Part<C>& part, char* Leaf::* which) {
+CAR_DEVICE Tensor of_leaf(const Params& p, const Part& part, char* Leaf::* which) {
   const Leaf& leaf = with_leaves(p).leaves[part.leaf];
-  return {leaf.*which, leaf.columns * sizeof(typename C::T)};
+  return {leaf.*which, leaf.columns * kElementBytes};
 }
 
 // The whole warp must call this.
-template <class C>
-CAR_DEVICE typename C::Words load_source(const Params& p, const Part<C>& part) {
-  if constexpr (C::kLeaves) return part.load(of_leaf(p, part, &Leaf::x));
-  if constexpr (kHas<C, kExpertSum | kExpertGather>) {
-    // Only a kernel with every feature is also given plain sources.
-    if (!C::kIsFull || p.source != SourceKind::kPlain) return ExpertTerms<C>::sum(p, part);
-  }
+CAR_DEVICE Words load_source(const Params& p, const Part& part) {
+  if constexpr (kLeaves) return part.load(of_leaf(p, part, &Leaf::x));
+  if constexpr (kExperts) return ExpertTerms::sum(p, part);
   return part.load(p.x);
 }
 

@@ -5,22 +5,21 @@
 
 namespace car {
 
-template <class C>
 class Stash {
  public:
   CAR_DEVICE explicit Stash(const Params& p) {
-    if constexpr (C::kGeneral) {
+    if constexpr (kGeneral) {
       float* scratch = reinterpret_cast<float*>(own(p.scratch));
-      row_ = p.columns <= kSharedRowColumns
+      row_ = kSpec.columns <= kSharedRowColumns
                  ? ptx::dynamic_block_memory()
-                 : scratch + int64_t(ptx::block()) * round_up(p.columns, 8);
+                 : scratch + int64_t(ptx::block()) * round_up(kSpec.columns, 8);
     }
   }
 
-  CAR_DEVICE void put(const Part<C>& part, const typename C::Floats& v) {
-    if constexpr (C::kGeneral) {
+  CAR_DEVICE void put(const Part& part, const Floats& v) {
+    if constexpr (kGeneral) {
       CAR_UNROLL
-      for (int k = 0; k < C::K; ++k) {
+      for (int k = 0; k < K; ++k) {
         if (part.valid(k)) at(part, k).values = v[k];
       }
     } else {
@@ -28,11 +27,11 @@ class Stash {
     }
   }
 
-  CAR_DEVICE typename C::Floats get(const Part<C>& part) {
-    if constexpr (C::kGeneral) {
-      typename C::Floats v{};
+  CAR_DEVICE Floats get(const Part& part) {
+    if constexpr (kGeneral) {
+      Floats v{};
       CAR_UNROLL
-      for (int k = 0; k < C::K; ++k) {
+      for (int k = 0; k < K; ++k) {
         if (part.valid(k)) v[k] = at(part, k).values;
       }
       return v;
@@ -45,15 +44,15 @@ class Stash {
 
  private:
   struct alignas(kWordBytes) Vector {
-    Values<typename C::T> values;
+    Values values;
   };
 
-  CAR_DEVICE Vector& at(const Part<C>& part, int k) {
+  CAR_DEVICE Vector& at(const Part& part, int k) {
     return *reinterpret_cast<Vector*>(row_ + part.column(k));
   }
 
   float* row_ = nullptr;
-  typename C::Floats held_;
+  Floats held_;
 };
 
 }  // namespace car

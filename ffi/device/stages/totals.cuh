@@ -12,15 +12,14 @@ using Quad = Array<float, 4>;
 
 // Where a team's total of a column is in `scratch`.
 CAR_DEVICE char* team_total(const Params& p, uint32_t which, uint32_t team, uint32_t column) {
-  return own(p.scratch) + (uint64_t(which * p.backward.teams + team) * p.columns + column) * 4;
+  return own(p.scratch) + (uint64_t(which * p.backward.teams + team) * kSpec.columns + column) * 4;
 }
 
-template <class C>
 class Totals {
-  static constexpr int kQuads = C::N / 4;  // in a vector
+  static constexpr int kQuads = N / 4;  // in a vector
 
  public:
-  CAR_DEVICE Totals(const Params& p, const Team<C>& team) : p_(p), team_(team) {}
+  CAR_DEVICE Totals(const Params& p, const Team& team) : p_(p), team_(team) {}
 
   CAR_DEVICE void resume() const {
     each([&](Held& held, char* stored, bool valid) {
@@ -28,10 +27,10 @@ class Totals {
     });
   }
 
-  CAR_DEVICE void add(int which, int k, const Values<typename C::T>& v) const {
+  CAR_DEVICE void add(int which, int k, const Values& v) const {
     CAR_UNROLL
     for (int i = 0; i < kQuads; ++i) {
-      accumulate(at(which, k * kQuads + i).values, bits_as<Array<Quad, kQuads>>(v)[i]);
+      accumulate(at(which, k * kQuads + i).values, bits_as<Quad>(float_word(v, i)));
     }
   }
 
@@ -48,16 +47,16 @@ class Totals {
 
   CAR_DEVICE Held& at(int which, int quad) const {
     Held* first = reinterpret_cast<Held*>(ptx::dynamic_block_memory()) + ptx::thread();
-    return first[(which * C::K * kQuads + quad) * ptx::threads()];
+    return first[(which * K * kQuads + quad) * kThreads];
   }
 
   template <class Visit>
   CAR_DEVICE void each(Visit visit) const {
-    const Part<C> part = team_.first_part(0);
+    const Part part = team_.first_part(0);
     CAR_NO_UNROLL
-    for (int which = 0; which < p_.backward.totals(); ++which) {
+    for (int which = 0; which < kSpec.totals(); ++which) {
       CAR_UNROLL
-      for (int i = 0; i < C::K * kQuads; ++i) {
+      for (int i = 0; i < K * kQuads; ++i) {
         const uint32_t column = part.column(i / kQuads) + i % kQuads * 4;
         visit(at(which, i), team_total(p_, which, team_.index(), column), part.valid(i / kQuads));
       }
@@ -65,48 +64,7 @@ class Totals {
   }
 
   const Params& p_;
-  const Team<C>& team_;
+  const Team& team_;
 };
-
-// A block takes kTotalsColumns of one total. Each few lanes add every so many teams' totals.
-template <int kThreads>
-CAR_KERNEL(kThreads, 1)
-void add_totals_kernel(const CAR_CONSTANT Params p) {
-  constexpr uint32_t kLanes = kTotalsColumns / 4, kWarps = kThreads / kWarp, kInFlight = 8;
-  auto& by_warp = ptx::block_memory<Array<Array<Quad, kLanes>, kWarps>>();
-  ptx::wait_for_earlier_kernels();
-  if (p.next_is_ours) ptx::let_next_kernel_start();
-
-  const uint32_t blocks = ceil_div(p.columns, kTotalsColumns), which = ptx::block() / blocks;
-  const uint32_t column = ptx::block() % blocks * kTotalsColumns + ptx::thread() % kLanes * 4;
-  const bool valid = int(column) < p.columns;
-  Quad total{};
-  CAR_NO_UNROLL
-  for (uint32_t first = 0; first < p.backward.teams; first += kInFlight * kThreads / kLanes) {
-    Array<Word, kInFlight> words;
-    CAR_UNROLL
-    for (uint32_t i = 0; i < kInFlight; ++i) {
-      const uint32_t team = first + (i * kThreads + ptx::thread()) / kLanes;
-      words[i] = ptx::load_if(valid && team < p.backward.teams, team_total(p, which, team, column));
-    }
-    CAR_UNROLL
-    for (uint32_t i = 0; i < kInFlight; ++i) accumulate(total, bits_as<Quad>(words[i]));
-  }
-  CAR_UNROLL
-  for (uint32_t distance = kLanes; distance < kWarp; distance *= 2) {
-    Word theirs = bits_as<Word>(total);
-    CAR_UNROLL
-    for (int i = 0; i < 4; ++i) theirs[i] = ptx::from_partner(theirs[i], distance);
-    accumulate(total, bits_as<Quad>(theirs));
-  }
-  if (lane() < kLanes) by_warp[ptx::thread() / kWarp][lane()] = total;
-  ptx::sync_block();
-  if (ptx::thread() >= kLanes) return;
-  CAR_UNROLL
-  for (uint32_t warp = 1; warp < kWarps; ++warp) accumulate(total, by_warp[warp][lane()]);
-  const bool is_weight = which == 0 && p.backward.out_weight.data;
-  char* to = own(is_weight ? p.backward.out_weight : p.backward.out_bias);
-  ptx::store_if<kWordBytes>(valid, to + column * 4, bits_as<Word>(total));
-}
 
 }  // namespace car

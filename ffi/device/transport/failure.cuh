@@ -6,7 +6,7 @@
 
 namespace car {
 
-CAR_DEVICE uint32_t own_rank(const Peers& peers) { return peers.rank + ptx::rank_in_launch(); }
+CAR_DEVICE uint32_t own_rank(const Peers& peers) { return peers.rank + rank_in_launch(); }
 
 CAR_DEVICE Control* control_of(const Peers& peers, uint32_t rank) {
   return reinterpret_cast<Control*>(peers.workspaces + uint64_t(rank) * peers.workspace_bytes);
@@ -31,7 +31,7 @@ CAR_COLD void report_failure(const Peers& peers, FailureKind kind, int culprit,
     failure.bits = earlier;
   } else {
     CAR_NO_UNROLL
-    for (uint32_t peer = 0; peer < peers.world; ++peer) {
+    for (uint32_t peer = 0; peer < kWorld; ++peer) {
       Control* theirs = control_of(peers, peer);
       if (peer != rank) ptx::store_relaxed(&theirs->failure, failure.bits);
       ptx::store_relaxed(&other_channel(peers, theirs)->failure, failure.bits);
@@ -50,7 +50,7 @@ CAR_DEVICE bool should_give_up(const Peers& peers, int culprit, uint64_t waited_
   FailureKind kind = FailureKind::kStalled;
   uint32_t their_call = 0;
   CAR_NO_UNROLL
-  for (int peer = peers.world - 1; peer >= 0 && kind != FailureKind::kDisagreed; --peer) {
+  for (int peer = kWorld - 1; peer >= 0 && kind != FailureKind::kDisagreed; --peer) {
     const uint64_t header = ptx::load_relaxed(&control->headers[epoch & 1][peer]);
     if (uint32_t(header >> 32) != epoch) {
       kind = FailureKind::kMissing;

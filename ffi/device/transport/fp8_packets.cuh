@@ -8,12 +8,9 @@
 
 namespace car {
 
-template <class C>
 class Fp8Packets {
-  static_assert(C::K * C::N * kWarp == kPacketValues);
-  using Floats = typename C::Floats;
-  static constexpr uint32_t K = C::K;
-  static constexpr int kPartsPerVector = C::N / 4;
+  static_assert(K * N * kWarp == kPacketValues);
+  static constexpr int kPartsPerVector = N / 4;
   static constexpr int kScalesPerSegment = 4 / K;
   static constexpr uint32_t kLanesPerScale = kWarp / kScalesPerSegment;
 
@@ -22,7 +19,7 @@ class Fp8Packets {
     Word codes, scales;
   };
 
-  CAR_DEVICE explicit Fp8Packets(Link<C>& link) : link_(link), lamport_(link) {}
+  CAR_DEVICE explicit Fp8Packets(Link& link) : link_(link), lamport_(link) {}
 
   // K neighbouring lanes trade codes, so that lane k of them holds 16 consecutive ones of vector k.
   CAR_DEVICE static Packet encode(const Floats& v) {
@@ -46,7 +43,7 @@ class Fp8Packets {
     return {sealed(packet.codes), sealed(packet.scales)};
   }
 
-  CAR_DEVICE void send(int peer, uint32_t offset, const Part<C>& part, const Packet& packet) const {
+  CAR_DEVICE void send(int peer, uint32_t offset, const Part& part, const Packet& packet) const {
     const Place place(offset, part);
     lamport_.send_if(place.has_codes, lamport_.at(peer, place.codes), packet.codes);
     lamport_.send_if(place.has_scales && lane() == 0, lamport_.at(peer, place.scales),
@@ -56,9 +53,9 @@ class Fp8Packets {
   // Waits for `count` consecutive rows, adds them in order and clears them. Row i is from rank
   // `sender(i)`.
   template <class Sender>
-  CAR_DEVICE Floats take_sum(uint32_t offset, uint32_t stride, int count, const Part<C>& part,
+  CAR_DEVICE Floats take_sum(uint32_t offset, uint32_t stride, int count, const Part& part,
                              Sender sender) const {
-    Floats total = empty_sum<C>();
+    Floats total = empty_sum();
     CAR_NO_UNROLL
     for (int i = 0; i < count; ++i) {
       const Place place(offset + i * stride, part);
@@ -85,7 +82,7 @@ class Fp8Packets {
     uint32_t codes, scales;
     bool has_codes, has_scales;
 
-    CAR_DEVICE Place(uint32_t offset, const Part<C>& part) {
+    CAR_DEVICE Place(uint32_t offset, const Part& part) {
       const int packet = part.first / (K * kWarp);
       const int word = lane() % K * (kWarp / K) + lane() / K;
       codes = offset + packet * kPacketBytes + lane() * kWordBytes;
@@ -108,19 +105,19 @@ class Fp8Packets {
       }
       const int first = k * kScalesPerSegment, last = first + kScalesPerSegment - 1;
       const uint32_t scale = lane() < kLanesPerScale ? packet.scales[first] : packet.scales[last];
-      Values<typename C::T> v;
+      Values v;
       CAR_UNROLL
-      for (int i = 0; i < C::N; i += 2) {
-        const float2 pair = from_fp8_pair(codes[i / 4] >> i % 4 * 8);
-        v[i] = pair.x;
-        v[i + 1] = pair.y;
+      for (int i = 0; i < N; i += 2) {
+        const auto pair = from_fp8_pair(codes[i / 4] >> i % 4 * 8);
+        v[i] = pair[0];
+        v[i + 1] = pair[1];
       }
       accumulate(total[k], scaled(v, bits_as<float>(scale)));
     }
   }
 
-  Link<C>& link_;
-  const Lamport<C> lamport_;
+  Link& link_;
+  const Lamport lamport_;
 };
 
 }  // namespace car

@@ -12,7 +12,9 @@
 
 namespace car {
 
-template <class C>
+// The rank that this lane watches, of the 32 from `first` on.
+CAR_DEVICE uint32_t watched(uint32_t first) { return first + lane() < kWorld ? first + lane() : 0; }
+
 class Link {
  public:
   CAR_DEVICE explicit Link(const Params& p) : peers_(&p.peers) {}
@@ -21,9 +23,9 @@ class Link {
   CAR_DEVICE void use(const Peers& channel) { peers_ = &channel; }
 
   CAR_DEVICE uint32_t rank() const { return own_rank(*peers_); }
-  CAR_DEVICE uint32_t world() const { return C::kWorld ? C::kWorld : peers_->world; }
-  CAR_DEVICE bool multicast() const { return kHas<C, kMulticast> && peers_->multicast; }
-  CAR_DEVICE char* multicast_view() const { return peers_->multicast_view; }
+  CAR_DEVICE char* multicast_view() const {
+    return kSpec.multicast ? peers_->multicast_view : nullptr;
+  }
   CAR_DEVICE uint64_t epoch() const { return epoch_; }
   CAR_DEVICE bool failed() const { return failed_; }
   CAR_DEVICE Control* control(uint32_t rank) const { return control_of(*peers_, rank); }
@@ -34,7 +36,7 @@ class Link {
 
   // Offsets of this call's buffers in any workspace.
   CAR_DEVICE uint32_t lamport() const {
-    const uint32_t first = C::kPaired ? peers_->lamport_at : kControlBytes;
+    const uint32_t first = kSpec.paired ? peers_->lamport_at : kControlBytes;
     return first + (epoch_ & 1 ? peers_->lamport_bytes : 0);
   }
   CAR_DEVICE uint32_t staging() const {
@@ -71,7 +73,11 @@ class Link {
       if (ptx::thread() == 0) report_failure(*peers_, kind, rank(), 0);
       return;
     }
-    ptx::store_relaxed(&control(ptx::thread())->headers[epoch_ & 1][rank()], header());
+    CAR_UNROLL
+    for (uint32_t first = 0; first < kWorld; first += kThreads) {
+      const uint32_t peer = first + ptx::thread();
+      if (peer < kWorld) ptx::store_relaxed(&control(peer)->headers[epoch_ & 1][rank()], header());
+    }
   }
 
   // Calls `missing` until it is false in every lane, or the deadline passes. `suspect` then names a
@@ -79,12 +85,16 @@ class Link {
   template <class Missing, class Suspect>
   CAR_DEVICE void wait(Missing missing, Suspect suspect) {
     if (CAR_UNLIKELY(failed_)) return;
-    const uint32_t sender = lane() < world() ? lane() : 0;
-    const uint64_t* theirs = ptx::pinned(&control(rank())->headers[epoch_ & 1][sender]);
+    const uint64_t* theirs = ptx::pinned(&control(rank())->headers[epoch_ & 1][watched(0)]);
     uint64_t since = 0;
     CAR_NO_UNROLL
     for (uint32_t polls = 1;; ++polls) {
-      const uint64_t seen = agreed_ ? header() : ptx::load_relaxed(theirs);
+      uint64_t seen = agreed_ ? header() : ptx::load_relaxed(theirs);
+      CAR_UNROLL
+      for (uint32_t first = kWarp; first < kWorld; first += kWarp) {
+        if (!agreed_ && seen == header())
+          seen = ptx::load_relaxed(theirs - lane() + watched(first));
+      }
       const bool lacks_data = missing();
       if (!ptx::any_lane(lacks_data | (seen != header()))) break;
       if (CAR_UNLIKELY(polls % ptx::kPollsPerCheck == 0)) {
@@ -110,7 +120,7 @@ class Link {
   }
 
  private:
-  CAR_DEVICE bool announces() const { return ptx::block() == 0 && ptx::thread() < world(); }
+  CAR_DEVICE bool announces() const { return ptx::block() == 0 && ptx::thread() < kWorld; }
   CAR_DEVICE uint64_t header() const { return epoch_ << 32 | peers_->fingerprint; }
 
   const Peers* peers_;

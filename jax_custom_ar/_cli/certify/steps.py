@@ -18,7 +18,7 @@ import jax
 import numpy as np
 
 import jax_custom_ar as car
-from jax_custom_ar._base import _native
+from jax_custom_ar._base import _native, _nvrtc
 from jax_custom_ar._call._arguments import pick
 from jax_custom_ar._cli import bench, tune
 from jax_custom_ar._measure import comparison, machine, other_calls, soak, sweep
@@ -86,9 +86,18 @@ def _settings() -> list[str]:
     ]
 
 
+def _cuda_version() -> int | None:
+    """The compiler's, as 1000 * major + 10 * minor."""
+    try:
+        major, minor, *_ = _native.compiler.version if _native.module else _nvrtc.version()
+    except _nvrtc.CompilerError:
+        return None
+    return 1000 * major + 10 * minor
+
+
 def _connect(order: Order) -> Answer:
     ranks, facts = order.ranks, machine.describe()
-    facts["cuda"] = _native.module and _native.module.CUDA_VERSION
+    facts["cuda"] = _cuda_version()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", car.FallbackWarning)
         connection = ranks.connect()
