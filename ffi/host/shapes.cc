@@ -48,7 +48,7 @@ constexpr int kShortestLowLatencyFlatVectors = kSchedulers * kWarpThreads;
 // Multiprocessors come in pairs. A larger cluster needs neighbours, which leaves some unused.
 int placeable_blocks(int blocks, int cluster) { return cluster > 2 ? blocks * 3 / 4 : blocks; }
 
-// Vectors for each thread in the kernels that every exchange has.
+// Vectors for each thread that suit any call.
 int usual_vectors(const Call& call) {
   return call.exchange->fp8_wire ? kPacketValues / kWarpThreads / call.values_per_word() : 2;
 }
@@ -161,8 +161,8 @@ class Chooser {
     const bool plain =
         spec_.source == SourceKind::kPlain && !call_.exchange->staging && !call_.exchange->fp8_wire;
     if (!large || !plain || !spec_.norm) return whole;
-    if (local() ? streams() : p_.total_rows > int64_t(kMostHalvedRows) * limits_.multiprocessors)
-      return whole;
+    const bool many = p_.total_rows > int64_t(kMostHalvedRows) * limits_.multiprocessors;
+    if (local() ? streams() : many) return whole;
     const Fit f = fit({whole.vectors, 2});
     const bool enough = f.teams >= std::min<int64_t>(whole.teams, p_.total_rows);
     return enough && f.rows == whole.rows ? f : whole;
@@ -175,8 +175,8 @@ class Chooser {
     if (vectors > kWarpThreads && p_.total_rows <= limits_.multiprocessors) return {};
     const int64_t warps = int64_t(p_.total_rows) * vectors / kWarpThreads;
     const bool few = warps <= int64_t(limits_.multiprocessors) * kThinNarrowWarps;
-    for (int each :
-         {few ? 1 : 2, 2, call_.element_bytes() == 4 && spec_.is_light() ? kMostVectors : 2}) {
+    const int most = call_.element_bytes() == 4 && spec_.is_light() ? kMostVectors : 2;
+    for (int each : {few ? 1 : 2, 2, most}) {
       if (Fit f = narrow(each); f.teams) return f;
     }
     return {};
@@ -232,11 +232,14 @@ class Chooser {
     for (int cluster = 1; cluster <= kMaxCluster; cluster *= 2) {
       const Fit f = fit({vectors, cluster}, Rows::kOne);
       if (f.teams < p_.total_rows) continue;
-      if (best.teams && f.threads < kSchedulers * kWarpThreads) break;
+      // A block should have two vectors for each lane of each scheduler.
+      const int held = f.threads * (experts() ? 2 : vectors);
+      if (best.teams && held < 2 * kSchedulers * kWarpThreads) break;
       const int64_t blocks = ceil_div(int64_t(p_.total_rows) * cluster, limits_.multiprocessors);
-      // Of equals, a smaller cluster has the shorter reduction, and a larger one loads experts
+      // Of equals, a smaller cluster has the shorter reduction. A larger one loads long parts
       // sooner.
-      if (blocks * f.threads > least - !experts()) continue;
+      const bool splits = experts() || vectors > 2 || best.threads >= kHalvedWarps * kWarpThreads;
+      if (blocks * f.threads > least - !splits) continue;
       best = f;
       least = blocks * f.threads;
     }

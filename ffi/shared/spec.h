@@ -115,6 +115,10 @@ struct Spec {
     return source == SourceKind::kPlain && operand_words() <= 3 && !pre_norm;
   }
 
+  // Whether a two-shot owner keeps its sums for itself in shared memory. Totals are there
+  // otherwise.
+  constexpr bool holds_sums() const { return lean && !backward; }
+
   constexpr bool dynamic() const {
     return quant == Quant::kDynamicFp8 || quant == Quant::kDynamicInt8;
   }

@@ -32,7 +32,7 @@ class NormBackward {
       squares.include(k, bits(dot(z, z)));
       products.include(k, bits(dot(weighted(dy[k], k), z)));
     }
-    if constexpr (!kEarlyResidual && !kLateResidual) residual_.load(p_.residual, part_);
+    if constexpr (!kEarlyResidual && !kReloads) residual_.load(p_.residual, part_);
     const auto sums = team_.reduce_each<Sum, 2>({{squares, products}}, meanwhile);
     // Otherwise their unpacked values wait through the reduction, in twice the registers.
     pin(dy);
@@ -41,27 +41,35 @@ class NormBackward {
         ptx::inverse_root(ptx::multiply_add(sums[0], kInverseColumns, bits_as<float>(eps)));
     const float along = ptx::multiply(ptx::multiply(sums[1], kInverseColumns), r);
 
-    CAR_UNROLL
-    for (int k = 0; k < K; ++k) {
-      const Values z = kReloads ? input_.load_one(p_.backward.input, part_, k) : input_.values(k);
+    auto finish = [&](int k, Word cotangent, const Values& z, Values dz) {
       const Values unit = scaled(z, r);
-      if constexpr (kSpec.weight_total) totals_.add(0, k, times(unpack(dy[k]), unit));
-      const Values t = weighted(dy[k], k);
-      Values dz = kLateResidual ? residual_.load_one(p_.residual, part_, k) : residual_.values(k);
+      if constexpr (kSpec.weight_total) totals_.add(0, k, times(unpack(cotangent), unit));
+      const Values t = weighted(cotangent, k);
       CAR_UNROLL
       for (int i = 0; i < N; ++i) {
         dz[i] = ptx::multiply_add(r, ptx::multiply_add(-unit[i], along, t[i]), dz[i]);
       }
       if constexpr (kSpec.bias_total) totals_.add(kSpec.totals() - 1, k, dz);
       store(k, dz);
+    };
+    if constexpr (kReloads) {
+      CAR_NO_UNROLL
+      for (int k = 0; k < K; ++k) {
+        finish(k, ptx::load_if(part_.valid(k), part_.at(p_.x, k)),
+               input_.load_one(p_.backward.input, part_, k),
+               has(kSpec.residual) ? residual_.load_one(p_.residual, part_, k) : Values{});
+      }
+    } else {
+      CAR_UNROLL
+      for (int k = 0; k < K; ++k) finish(k, dy[k], input_.values(k), residual_.values(k));
     }
   }
 
  private:
+  // The largest blocks, which only a local call has, have no registers for a row of float32. They
+  // read it again from the cache, a vector at a time.
+  static constexpr bool kReloads = kSpec.out_residual == Stored::kWider && kThreads > 512;
   static constexpr bool kEarlyResidual = kSpec.out_residual != Stored::kWider;
-  // The largest blocks have no registers in which a float32 residual could wait.
-  static constexpr bool kLateResidual = kSpec.residual == Stored::kWider && kThreads > 512;
-  static constexpr bool kReloads = CAR_SPILLED && kThreads > 512;  // the input, from the cache
 
   CAR_DEVICE static uint32_t bits(float v) { return bits_as<uint32_t>(v); }
 

@@ -65,7 +65,7 @@ class Staging {
   }
 
   CAR_DEVICE Words ordered_sum(int slot, const Part& part) const {
-    constexpr int kWords = smaller<int>(8, kWorld * K);
+    constexpr int kWords = smaller<int>(kLightExchange && !ptx::kBlackwell ? 16 : 8, kWorld * K);
     Floats total = empty_sum();
     CAR_NO_UNROLL
     for (uint32_t first = 0; first < kWorld; first += kWords / K) {
