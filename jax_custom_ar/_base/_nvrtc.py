@@ -5,6 +5,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jax_custom_ar._base import _signals
+
 # The first to know every supported architecture, and the option that turns its own cache off.
 OLDEST = (12, 9)
 ADVICE = 'install "jax_custom_ar[cuda13]", or "jax_custom_ar[cuda12]" beside jax[cuda12]'
@@ -31,6 +33,11 @@ def _call(name: str, *arguments: Any) -> list[Any]:
     return values
 
 
+@functools.cache
+def _leave_signals_alone() -> None:
+    _signals.keep_from(f"libnvrtc.so.{_call('nvrtcVersion')[0]}")
+
+
 def _output(program: Any, kind: str) -> bytes:
     # NVRTC writes into this. Python shares its `bytes` of length 1, which an empty log would be.
     buffer = bytearray(_call(f"nvrtcGet{kind}Size", program)[0])
@@ -40,6 +47,7 @@ def _output(program: Any, kind: str) -> bytes:
 
 def run(source: str, headers: Mapping[str, str], options: Sequence[str]) -> tuple[bytes, str]:
     """The machine code, or the PTX for a virtual architecture, and the log."""
+    _leave_signals_alone()
     texts, names = ([text.encode() for text in part] for part in (headers.values(), headers))
     (program,) = _call("nvrtcCreateProgram", source.encode(), b"call.cu", len(names), texts, names)
 

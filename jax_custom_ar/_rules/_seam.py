@@ -74,14 +74,15 @@ def _lower_prefetching(
     stacked = {*(call.ranks.stacked or ())}
 
     def multiply(rows: str, weight: str, result: str, transposed: bool) -> None:
-        """Each rank of a launch makes its own, unless they all have the same."""
+        """As `_in_steps` does, so that XLA rounds alike."""
         axes = [0 if name in stacked else None for name in (rows, weight)]
 
         def work(a: jax.Array, w: jax.Array) -> jax.Array:
             one = functools.partial(product, transposed=transposed)
-            if result in call.single():
-                return one(a if axes[0] is None else a[0], w)
-            return one(a, w) if call.ranks.stacked is None else jax.vmap(one, axes)(a, w)
+            if axes == [None, None]:
+                return one(a, w)
+            each = jax.vmap(one, axes)(a, w)
+            return each[0] if result in call.single() else each
 
         operands = avals[rows], avals[weight]
         (avals[result],) = jax.make_jaxpr(work)(*operands).out_avals

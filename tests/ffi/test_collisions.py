@@ -2,7 +2,6 @@
 
 import jax
 import pytest
-from jax import lax
 from jax.experimental import compute_on, xla_metadata
 
 import jax_custom_ar as car
@@ -67,7 +66,7 @@ def test_concurrent_scheduling_is_refused_as_xla_has_read_its_flags(way, tmp_pat
 def test_an_exchange_on_another_stream_is_refused(ranks, move, exported):
     group = routes.connect(ranks)
     arguments = group.put([holding()])
-    nested = group.jit(lambda x: lax.map(jax.jit(total), x))
+    nested = group.jit(lambda x: jax.jit(total)(x))
     program = jax.jit(move(lambda own: nested(own, ())))
     if exported:
         stored = jax.export.export(program, disabled_checks=car.EXPORT_CHECKS)(arguments[0])

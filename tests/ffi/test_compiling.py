@@ -15,6 +15,7 @@ from jax_custom_ar._base._nvrtc import CompilerError
 from jax_custom_ar._cli.main import main
 from jax_custom_ar._peers import _driver
 from jax_custom_ar._rules._preview import Card, kernel_sources
+from tests import launch, scenarios
 from tests.support import fake_job, routes
 from tests.support.cases import Case
 from tests.support.oracle import BF16, F32
@@ -140,6 +141,12 @@ def test_all_batch_sizes_share_a_few_kernels(case, columns):
             *_native.module.sources_of(attributes, buffers, len(buffers) - 1, 90, 132, 1 << 27)
         }
     assert 1 <= len(found) <= 10
+
+
+@WITH_MODULE
+def test_compiling_leaves_signals_alone():
+    command = [sys.executable, "-m", "tests.scenarios.signals"]
+    scenarios.assert_passed(launch.launch(command, timeout=60))
 
 
 @pytest.fixture

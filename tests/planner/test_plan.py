@@ -65,10 +65,10 @@ def tuned(topology, **us):
         (HGX, "one_shot_pull", 4096, {}, "one_shot_pull"),
         (HGX, "fp8_wire", 1, {}, "fp8_wire"),
         (Topology(2, "nvlink"), "auto", 256, {}, "one_shot"),
-        (Topology(16, "nvswitch", spans_nodes=True), "auto", 1, {}, "one_shot"),
-        (Topology(17, "nvswitch"), "auto", 1, {}, "psum"),
-        (Topology(17, "nvswitch"), "deterministic", 1, {}, "all_gather"),
-        (Topology(17, "shared_gpu"), "auto", 1, {"vmap": True}, "all_gather"),
+        (Topology(72, "nvswitch", spans_nodes=True), "auto", 1, {}, "one_shot"),
+        (Topology(73, "nvswitch"), "auto", 1, {}, "psum"),
+        (Topology(73, "nvswitch"), "deterministic", 1, {}, "all_gather"),
+        (Topology(73, "shared_gpu"), "auto", 1, {"vmap": True}, "all_gather"),
         (NO_PEERS, "auto", 1, {}, "psum"),
         (NO_PEERS, "deterministic", 1, {}, "all_gather"),
         (PCIE, "auto", 1, {}, "psum"),
@@ -139,7 +139,7 @@ def test_fp8_wire_from_the_variable_only_where_it_gains(topology):
 
 
 @pytest.mark.parametrize("link", LINKS)
-@pytest.mark.parametrize("world", [1, 2, 3, 6, 16, 17])
+@pytest.mark.parametrize("world", [1, 2, 3, 6, 16, 72, 73])
 def test_rules_hold_everywhere(link, world):
     flag = (False, True)
     for name, by_variable, rows, shard, vmap, multicast, is_tuned in itertools.product(
@@ -159,7 +159,7 @@ def test_rules_hold_everywhere(link, world):
         assert chosen.strategy in {*STRATEGIES, "all_gather"} - {"auto"}
         if name in EXACT_NAMES or (name == "auto" and vmap):
             assert chosen.exact
-        if link == "none" or world > 16:
+        if link == "none" or world > 72:
             assert chosen.exchange in ("none", "psum", "all_gather")
         if shard:
             assert "one_shot" not in chosen.exchange

@@ -384,7 +384,6 @@ def test_calls_without_dependent_launch(ranks, monkeypatch):
         ("STRATEGY", "oneshot", "auto, deterministic, one_shot"),
         ("DISABLE", "maybe", "1, true, on"),
         ("PDL", "2", "1, true, on"),
-        ("PREFETCH", "auto", "1, true, on"),
         ("TIMEOUT", "soon", "a positive number of seconds"),
         ("TIMEOUT", "0", "a positive number of seconds"),
     ],

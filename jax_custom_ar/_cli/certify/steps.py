@@ -88,8 +88,10 @@ def _settings() -> list[str]:
 
 def _cuda_version() -> int | None:
     """The compiler's, as 1000 * major + 10 * minor."""
+    if _native.module is None:
+        return None
     try:
-        major, minor, *_ = _native.compiler.version if _native.module else _nvrtc.version()
+        major, minor, *_ = _native.compiler.version
     except _nvrtc.CompilerError:
         return None
     return 1000 * major + 10 * minor
