@@ -63,7 +63,7 @@ def test_concurrent_scheduling_is_refused_as_xla_has_read_its_flags(way, tmp_pat
 
 @pytest.mark.parametrize("move", [on_stream, annotated])
 @pytest.mark.parametrize("exported", [False, True], ids=["traced", "exported"])
-def test_an_exchange_on_another_stream_is_refused(ranks, move, exported):
+def test_an_exchange_on_another_stream_is_refused(way, ranks, move, exported):
     group = routes.connect(ranks)
     arguments = group.put([holding()])
     nested = group.jit(lambda x: jax.jit(total)(x))
@@ -71,9 +71,10 @@ def test_an_exchange_on_another_stream_is_refused(ranks, move, exported):
     if exported:
         stored = jax.export.export(program, disabled_checks=car.EXPORT_CHECKS)(arguments[0])
         program = jax.jit(stored.call)
-    with pytest.raises(
-        jax.errors.JaxRuntimeError, match="puts an exchange of jax_custom_ar on another stream"
-    ):
+    refusal = "puts an exchange of jax_custom_ar on another stream"
+    if way.kernels == "cuda" and way.ranks == "devices" and move is on_stream:
+        refusal += "|No ExecutionStreamId"  # XLA refuses this one before it reaches our handler.
+    with pytest.raises(jax.errors.JaxRuntimeError, match=refusal):
         program.lower(arguments[0]).compile()
 
 
