@@ -50,4 +50,5 @@ $(BIN)/ruff: | $(BIN)/python
 
 .venv/installed: $(SOURCES) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[dev$(if $(CUDA),$(COMMA)$(CUDA))]'
+	$(if $(filter cuda12,$(CUDA)),$(BIN)/python -m pip uninstall --quiet --yes nvidia-cuda-nvrtc)
 	touch $@ .venv/package

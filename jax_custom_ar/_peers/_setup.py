@@ -74,7 +74,8 @@ def why_no_kernels(device: jax.Device) -> str:
     if driver.version() // 1000 < needed:
         return (
             f"the driver supports CUDA {driver.version() // 1000}, and the compiler is that of "
-            f'CUDA {needed}; update the driver, or install "jax_custom_ar[cuda12]"'
+            f'CUDA {needed}; update the driver, or install "jax_custom_ar[cuda12]" and uninstall '
+            "nvidia-cuda-nvrtc"
         )
     with driver.current(gpu):
         _native.module.add_device(gpu.ordinal)

@@ -78,6 +78,7 @@ def main(folder):
     for cuda, packages in NVRTC.items():
         user.install(*packages)
         assert user(HERE / "compile_a_call.py").startswith(f"NVRTC {cuda}.")
+        user("-m", "pip", "uninstall", "--yes", "nvidia-cuda-nvrtc")
         print(f"the wheel's kernels compile with CUDA {cuda}", flush=True)
     user("-c", "import importlib.resources as r; (r.files('jax_custom_ar') / 'py.typed').stat()")
 
