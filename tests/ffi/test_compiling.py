@@ -97,7 +97,7 @@ def test_a_failed_compile_names_the_call_and_shows_the_log(monkeypatch):
     np.testing.assert_allclose(jax.jit(norms)(x)[0], 1, rtol=1e-6)
 
 
-@pytest.mark.needs(kernels=routes.KERNELS, ranks="vmap", world=13)
+@pytest.mark.needs(kernels=routes.KERNELS, ranks="vmap", world=15)
 def test_ranks_whose_compiler_fails_fall_back_together(monkeypatch):
     def fail(source, options):
         raise CompilerError("planted")
@@ -105,7 +105,7 @@ def test_ranks_whose_compiler_fails_fall_back_together(monkeypatch):
     monkeypatch.setenv("JAX_CUSTOM_AR_CACHE", "off")
     monkeypatch.setattr(_native.compiler, "compile", fail)
     with pytest.warns(car.FallbackWarning, match="self-test of one_shot: planted"):
-        connection = car.connect_vmap(13, multiprocessors=1)
+        connection = car.connect_vmap(15, multiprocessors=1)
     with connection:
         assert not connection.topology.has_peers
 
