@@ -89,7 +89,7 @@ def test_layer_norm(ranks, case):
     everywhere=5,
     sanitized=9,
 )
-def test_rare_scales_in_their_own_kernels(ranks, case):
+def test_rare_scales(ranks, case):
     cases.check(case, ranks)
 
 

@@ -38,7 +38,7 @@ QUANTS = {
     "nvfp4": car.NVFP4(np.float32(0.003)),
     "nvfp4_swizzled": car.NVFP4(np.float32(0.003), "swizzled"),
 }
-# What the kernels for common calls leave out.
+# Those that few models use.
 RARE_SOURCES = ("biased_sum", "biased_gather")
 RARE_QUANTS = {
     "mxfp4": car.MXFP4(),
