@@ -286,10 +286,10 @@ def run(case, group, x, operands, launches=1):
     with car.declare_topology(case.topology) if declare else contextlib.nullcontext():
         lowered = group.jit(fn).lower(*arguments)
     empty = math.prod(case.shape) == 0
-    if not (plain or empty or case.world > 16):
+    if not (plain or empty):
         _assert_lowered_to_kernel(case, group, lowered.as_text())
     by_xla = case.via == "xla" or (case.via == "auto" and group.connection.topology.over_pcie)
-    if by_xla or empty or case.world > 16:
+    if by_xla or empty:
         return group.fetch(lowered.compile()(*arguments))
     with group.kernels_ran(launches):
         return group.fetch(lowered.compile()(*arguments))
