@@ -12,25 +12,14 @@ from jax_custom_ar._call._epilogue import Options
 from jax_custom_ar._planner._exchanges import STRATEGIES
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
-REFERENCE = (ROOT / "docs" / "api.md").read_text()
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md"]
+PAGES += sorted((ROOT / "docs").rglob("*.md"))
+REFERENCE = (ROOT / "docs/reference/api.md").read_text()
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
-# These pages show fragments, which go on from the names that this code defines.
-PRELUDES = {
-    "guarantees.md": """
-import jax
-import jax_custom_ar as car
-
-mesh = jax.make_mesh((4,), ("tp",))
-connection = car.connect(mesh, "tp")
-x = jax.device_put(jax.numpy.ones(4), jax.NamedSharding(mesh, jax.P("tp")))
-step = jax.jit(jax.shard_map(lambda x: car.all_reduce(x, "tp"), mesh=mesh, out_specs=jax.P()))
-"""
-}
 
 
 def each(pages):
-    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
+    return pytest.mark.parametrize("page", pages, ids=lambda page: str(page.relative_to(ROOT)))
 
 
 def examples(page):
@@ -52,7 +41,6 @@ def anchors(page):
 @each([page for page in PAGES if examples(page)])
 def test_the_examples_run_in_order(page):
     names = {"__name__": "__main__"}
-    exec(PRELUDES.get(page.name, ""), names)
     for code in examples(page):
         exec(compile(code, str(page), "exec"), names)
 
@@ -66,6 +54,11 @@ def test_relative_links_resolve(page):
         if not target.exists() or (anchor and anchor not in anchors(target)):
             broken.append(link)
     assert not broken
+
+
+def test_the_readme_links_to_every_page():
+    readme = prose(ROOT / "README.md")
+    assert not [page for page in PAGES[1:] if f"]({page.relative_to(ROOT)})" not in readme]
 
 
 @each(PAGES)
@@ -84,9 +77,9 @@ def test_paths_exist(page):
     assert not [path for path in paths if not any((r / path.rstrip(".")).exists() for r in roots)]
 
 
-def test_the_tests_that_the_guarantees_name_exist():
+def test_the_tests_that_the_manual_names_exist():
     sources = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
-    named = re.findall(r"`(test_\w+)`", prose(ROOT / "docs" / "guarantees.md"))
+    named = re.findall(r"`(test_\w+)`", "".join(map(prose, PAGES)))
     assert named and not [name for name in named if f"def {name}(" not in sources]
 
 
@@ -97,7 +90,7 @@ def test_the_reference_names_everything_public():
 @pytest.mark.parametrize("name", [n for n in car.__all__ if inspect.isfunction(getattr(car, n))])
 def test_the_reference_gives_each_function_its_parameters(name):
     shown = re.search(rf"[`\n]{name}\(([^)]*)\)", REFERENCE)
-    assert shown, f"docs/api.md has no signature of {name}"
+    assert shown, f"docs/reference/api.md has no signature of {name}"
     listed = [part.partition("=")[0].strip(" \n*") for part in shown[1].split(",")]
     wanted = list(inspect.signature(getattr(car, name)).parameters)
     if listed[-1] == "options" and "options" not in wanted:  # those of `rms_norm`
