@@ -94,6 +94,9 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     for marker in MARKERS:
         config.addinivalue_line("markers", marker)
+    # A test that means to fall back says so with `pytest.warns`. In pyproject.toml this would
+    # import JAX before the variables above are set.
+    config.addinivalue_line("filterwarnings", "error::jax_custom_ar.FallbackWarning")
     way = config.stash[_WAY] = ways.Way(config.option.ranks, config.option.kernels)
     platforms = "cpu"
     if way.kernels == "cuda":
