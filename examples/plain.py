@@ -24,7 +24,7 @@ def forward(
     Returns float32 logits [batch, n, vocab] and the updated cache, which must be at least
     `position + n` long. Without a cache the tokens attend only to one another, as in training.
     """
-    # On explicit axes, a product over a split dimension must say where its result is to lie.
+    # On explicit axes, a matmul over a split dimension must say how its result is sharded.
     mesh = jax.typeof(params.embedding).sharding.mesh
     whole = NamedSharding(mesh, PartitionSpec()) if mesh.explicit_axes else None
 

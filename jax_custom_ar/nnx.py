@@ -109,9 +109,9 @@ class AllReduceRMSNorm(nnx.Module):
 
         Args:
           x: inside `shard_map` or `vmap`, this rank's partial result. With `kernel`, the input of
-            the row-parallel product.
+            the row-parallel matmul.
           residual: added to the sum.
-          kernel: for programs without `shard_map`: the `[k, num_features]` matrix of the product.
+          kernel: for programs without `shard_map`: the `[k, num_features]` matrix of the matmul.
           **options: other keywords of `all_reduce_rms_norm`, or with `kernel`, of `row_parallel`.
         """
         weight = None if self.scale is None else self._cast(self.scale)

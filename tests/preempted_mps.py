@@ -67,7 +67,7 @@ def one_rank(trials):
             counts[name] += bool(np.any(group.fetch(own[0])))
     group.connection.check()
     print(f"wrong in {trials} trials of {RUNS} runs: {counts}")
-    routes.meet(group)
+    routes.rendezvous(group)
     return any(counts.values())
 
 

@@ -13,7 +13,7 @@ CustomCall::CustomCall(AttributeReader& read, Roles&& roles)
   if (sizes.empty()) {
     source_.emplace(read, roles);
     if (!collective_.starts()) epilogue_.emplace(read, roles, source_->columns());
-    products_.emplace(read, roles);
+    matmuls_.emplace(read, roles);
   } else {
     leaves_.emplace(read, roles, sizes);
   }
@@ -25,7 +25,7 @@ CustomCall::CustomCall(AttributeReader& read, Roles&& roles)
   const Exchange& exchange = *plan().exchange;
   if (leaves_) leaves_->check(exchange);
   if (epilogue_) epilogue_->check(exchange, collective_.halves());
-  if (products_) products_->check(source_->x(), exchange);
+  if (matmuls_) matmuls_->check(source_->x(), exchange);
   identity_ = read.identity();
 }
 
@@ -40,7 +40,7 @@ Call CustomCall::bind(std::span<const Buffer> given, size_t operands) const {
   collective_.bind(buffers, call);
   if (leaves_) leaves_->bind(buffers, call);
   if (epilogue_) epilogue_->bind(buffers, call);
-  if (products_) products_->bind(buffers, call);
+  if (matmuls_) matmuls_->bind(buffers, call);
   return call;
 }
 

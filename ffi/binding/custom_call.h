@@ -7,8 +7,8 @@
 #include "binding/collective.h"
 #include "binding/epilogue.h"
 #include "binding/leaves.h"
+#include "binding/matmuls.h"
 #include "binding/migration.h"
-#include "binding/products.h"
 #include "binding/source.h"
 
 namespace car::binding {
@@ -36,7 +36,7 @@ class CustomCall {
   std::optional<Leaves> leaves_;  // or else the next three
   std::optional<Source> source_;
   std::optional<Epilogue> epilogue_;  // which a start lacks
-  std::optional<Products> products_;
+  std::optional<Matmuls> matmuls_;
   std::string program_, description_;
   size_t operands_, buffers_;
   uint64_t identity_;

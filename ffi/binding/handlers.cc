@@ -18,14 +18,14 @@ namespace ffi = xla::ffi;
 using binding::Buffer;
 using binding::CustomCall;
 
-struct MeetingState {
-  explicit MeetingState(Plan plan) : site(std::move(plan), "a meeting") {}
+struct BarrierState {
+  explicit BarrierState(Plan plan) : site(std::move(plan), "a barrier") {}
 
   CallSite site;
   static ffi::TypeId id;
 };
 
-ffi::TypeId MeetingState::id = {};
+ffi::TypeId BarrierState::id = {};
 
 template <class Action>
 ffi::Error guarded(Action action) {
@@ -120,18 +120,18 @@ ffi::Error execute(SiteState* state, int32_t ordinal, ffi::RunId run, ffi::Conte
   });
 }
 
-ffi::ErrorOr<std::unique_ptr<MeetingState>> instantiate_meeting(ffi::RemainingArgs,
+ffi::ErrorOr<std::unique_ptr<BarrierState>> instantiate_barrier(ffi::RemainingArgs,
                                                                 ffi::RemainingRets,
                                                                 std::string_view group,
                                                                 int64_t world) {
-  return std::make_unique<MeetingState>(
+  return std::make_unique<BarrierState>(
       Plan{std::string(group), &exchange_named("one_shot", false), uint32_t(world), 1});
 }
 
 // Its result is its operand, in place, so that the calls that take it cannot start before it.
-ffi::Error meet(MeetingState* state, int32_t ordinal, ffi::RunId run, ffi::RemainingArgs,
-                ffi::RemainingRets, ffi::Dictionary) {
-  return guarded([&] { state->site.meet(ordinal, run.run_id); });
+ffi::Error barrier(BarrierState* state, int32_t ordinal, ffi::RunId run, ffi::RemainingArgs,
+                   ffi::RemainingRets, ffi::Dictionary) {
+  return guarded([&] { state->site.barrier(ordinal, run.run_id); });
 }
 
 template <ffi::ExecutionStage kStage, class State = SiteState>
@@ -155,15 +155,15 @@ XLA_FFI_DEFINE_HANDLER(kExecute, execute,
                            .Attrs(),
                        {ffi::Traits::kCmdBufferCompatible});
 
-XLA_FFI_DEFINE_HANDLER(kInstantiateMeeting, instantiate_meeting,
+XLA_FFI_DEFINE_HANDLER(kInstantiateBarrier, instantiate_barrier,
                        ffi::Ffi::BindInstantiate()
                            .RemainingArgs()
                            .RemainingRets()
                            .Attr<std::string_view>("group")
                            .Attr<int64_t>("world"));
 // It must stay out of command buffers, whose replays run no handler.
-XLA_FFI_DEFINE_HANDLER(kMeet, meet,
-                       (with_site<ffi::ExecutionStage::kExecute, MeetingState>()
+XLA_FFI_DEFINE_HANDLER(kBarrier, barrier,
+                       (with_site<ffi::ExecutionStage::kExecute, BarrierState>()
                             .RemainingArgs()
                             .RemainingRets()
                             .Attrs()));
@@ -176,10 +176,10 @@ Handlers handlers() {
           reinterpret_cast<void*>(kExecute), &SiteState::id, &site_type};
 }
 
-Handlers meeting_handlers() {
-  static XLA_FFI_TypeInfo site_type = ffi::MakeTypeInfo<MeetingState>();
-  return {reinterpret_cast<void*>(kInstantiateMeeting), nullptr, reinterpret_cast<void*>(kMeet),
-          &MeetingState::id, &site_type};
+Handlers barrier_handlers() {
+  static XLA_FFI_TypeInfo site_type = ffi::MakeTypeInfo<BarrierState>();
+  return {reinterpret_cast<void*>(kInstantiateBarrier), nullptr, reinterpret_cast<void*>(kBarrier),
+          &BarrierState::id, &site_type};
 }
 
 }  // namespace car

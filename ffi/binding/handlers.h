@@ -10,7 +10,7 @@ struct Handlers {
 
 Handlers handlers();
 
-// Of the custom call at which a process's devices meet. It has no `initialize`.
-Handlers meeting_handlers();
+// Of the custom call that is a barrier for a process's devices. It has no `initialize`.
+Handlers barrier_handlers();
 
 }  // namespace car

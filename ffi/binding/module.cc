@@ -101,17 +101,17 @@ NB_MODULE(_ffi, m) {
     const Handlers h = handlers();
     return capsules({{"type_id", h.site_type_id}, {"type_info", h.site_type_info}});
   });
-  m.def("meeting_handlers", [] {
-    const Handlers h = meeting_handlers();
+  m.def("barrier_handlers", [] {
+    const Handlers h = barrier_handlers();
     return capsules({{"instantiate", h.instantiate}, {"execute", h.execute}});
   });
-  m.def("meeting_type", [] {
-    const Handlers h = meeting_handlers();
+  m.def("barrier_type", [] {
+    const Handlers h = barrier_handlers();
     return capsules({{"type_id", h.site_type_id}, {"type_info", h.site_type_info}});
   });
   // From now on, programs compile their kernels for this device. Its context must be current.
   m.def("add_device", [](int ordinal) { registry::device(ordinal); }, may_block);
-  m.def("has_products", [](int ordinal) { return registry::device(ordinal).products; }, may_block);
+  m.def("has_matmuls", [](int ordinal) { return registry::device(ordinal).matmuls; }, may_block);
   m.def("synchronize", runtime::synchronize, may_block);
   m.def("refuse", registry::refuse);
   m.def("allow_dependent_launch", [](bool on) { registry::dependent_launch_allowed() = on; });

@@ -12,7 +12,7 @@ std::vector<std::string> sources_of(Attributes attributes, std::vector<Buffer> b
   call.params.peers.workspace_bytes = workspace_bytes;
   Limits limits = whole(device);
   limits.multiprocessors = std::max(1, device.multiprocessors / call.ranks);
-  limits.product_multiprocessors = device.products ? device.multiprocessors : 0;
+  limits.matmul_multiprocessors = device.matmuls ? device.multiprocessors : 0;
   std::vector<std::string> sources;
   for (const Kernel& kernel : Launch(call, limits).kernels()) sources.push_back(kernel.source());
   return sources;

@@ -15,7 +15,7 @@ Source::Source(AttributeReader& read, Roles& roles) {
   elements_ = read.integer({.name = "elements", .least = 1, .most = kMaxElements});
   columns_ = read.integer({.name = "columns", .otherwise = 0, .most = kMaxColumns});
   x_ = roles.operand("x");
-  if (!x_) x_ = roles.result("x");  // where a product of the call's own leaves it
+  if (!x_) x_ = roles.result("x");  // where a matmul of the call's own leaves it
   weights_ = roles.operand("expert_weights");
   count_ = roles.operand("expert_count");
   indices_ = roles.operand("expert_indices");

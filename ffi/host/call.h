@@ -11,7 +11,7 @@
 namespace car {
 
 // `input` [rows, depth] times each of some weights [depth, columns]. It may have none.
-struct Product {
+struct Matmul {
   struct Weight {
     Tensor values, out;
     int columns;
@@ -40,8 +40,8 @@ struct Call {
   // With several arrays, `elements` and `columns` are unused. So are tensors in `params`.
   std::vector<Leaf> leaves;
   uint32_t leaf_rows = 0;  // of each, for a norm
-  Product first, next;
-  std::span<const char> next_weight;  // of a product that is XLA's, to prefetch
+  Matmul first, next;
+  std::span<const char> next_weight;  // of a matmul that is XLA's, to prefetch
 
   int element_bytes() const { return spec.element_bytes(); }
   int values_per_word() const { return spec.values_per_word(); }
@@ -52,8 +52,8 @@ struct Limits {
   bool clusters;
   bool dependent_launch;
   int blocks_each = 8;  // the most on one multiprocessor
-  // A product waits for no other rank, so it takes the whole GPU. 0 if that has no such kernels.
-  int product_multiprocessors = 0;
+  // A matmul waits for no other rank, so it takes the whole GPU. 0 if that has no such kernels.
+  int matmul_multiprocessors = 0;
 };
 
 }  // namespace car

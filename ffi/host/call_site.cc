@@ -88,7 +88,7 @@ Launch CallSite::launch_on(int ordinal, const registry::Member& member, Call cal
   const runtime::Device& device = registry::device(ordinal);
   Limits limits = member.group ? member.group->limits() : whole(device);
   limits.dependent_launch &= registry::dependent_launch_allowed();
-  limits.product_multiprocessors = device.products ? device.multiprocessors : 0;
+  limits.matmul_multiprocessors = device.matmuls ? device.multiprocessors : 0;
   if (member.group) member.group->address(call.params.peers, member.rank, *plan_.exchange);
   call.params.peers.expected_partition = member.partition;
   return Launch(std::move(call), limits);
@@ -149,9 +149,9 @@ void CallSite::enter_run(int ordinal, int64_t run_id, const std::function<Call()
   if (!attached.loaded) load(attached, run_id, bind());
 }
 
-void CallSite::meet(int ordinal, int64_t run_id) {
+void CallSite::barrier(int ordinal, int64_t run_id) {
   const registry::Member member = attachment(ordinal, run_id).member;
-  member.group->meet_in_run(member.rank, run_id, [&] { return refusal.covers(run_id); });
+  member.group->barrier_in_run(member.rank, run_id, [&] { return refusal.covers(run_id); });
   refusal.throw_if_covers(run_id);
 }
 
@@ -185,10 +185,10 @@ void CallSite::execute(int ordinal, int64_t run_id, Call call, void* stream) {
   auto refused = [&] { return refusal.covers(run_id); };
   group->name_call(launch.fingerprint(), description_);
   if (plan_.exchange->paired) group->name_call(launch.pair_fingerprint(), description_);
-  group->meet(rank, refused);
+  group->barrier(rank, refused);
   refusal.throw_if_covers(run_id);
   launch.run(stream);
-  group->meet(rank, refused);
+  group->barrier(rank, refused);
   attached.launched = true;
   note(attached);
 }

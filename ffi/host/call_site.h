@@ -29,7 +29,7 @@ class CallSite {
   void enter_run(int ordinal, int64_t run_id, const std::function<Call()>& bind);
 
   // Holds this device's thread until the process's other ranks have come as far in the run.
-  void meet(int ordinal, int64_t run_id);
+  void barrier(int ordinal, int64_t run_id);
 
   // Launches the call, or records it if the stream is being captured.
   void execute(int ordinal, int64_t run_id, Call call, void* stream);

@@ -14,7 +14,7 @@ namespace {
 
 constexpr char kRecover[] = ". The results since then are NaN; call connect again on every rank";
 // If one device's run fails, XLA aborts the process unless the others return within 10 s.
-constexpr double kMeetingSeconds = 4;
+constexpr double kBarrierSeconds = 4;
 constexpr uint64_t kEpochMask = ~uint64_t{0} >> kEpochShift;
 
 uint64_t load(uint64_t& word) { return std::atomic_ref(word).load(std::memory_order_acquire); }
@@ -214,8 +214,8 @@ std::string Group::describe(Failure failure, uint64_t fingerprints) const {
 void Group::open(RankSet local_ranks) {
   std::lock_guard lock(mutex_);
   local_ranks_ = local_ranks;
-  std::ranges::fill(meetings_, 0);
-  std::ranges::fill(meeting_run_, std::nullopt);
+  std::ranges::fill(arrivals_, 0);
+  std::ranges::fill(barrier_run_, std::nullopt);
   std::ranges::fill(runs_entered_, 0);
   runs_logged_ = 0;
   open_ = true;
@@ -280,31 +280,31 @@ void Group::wait_until(std::unique_lock<std::mutex>& lock, double seconds,
   using Clock = std::chrono::steady_clock;
   const auto deadline = Clock::now() + std::chrono::duration<double>(seconds);
   while (!done() && !aborted() && Clock::now() < deadline) {
-    met_.wait_for(lock, std::chrono::milliseconds(10));
+    arrived_.wait_for(lock, std::chrono::milliseconds(10));
   }
 }
 
-void Group::meet(int rank, const std::function<bool()>& give_up) {
+void Group::barrier(int rank, const std::function<bool()>& give_up) {
   if (local_ranks_.count() == 1) return;
   std::unique_lock lock(mutex_);
-  const uint64_t meeting = ++meetings_[rank];
-  met_.notify_all();
-  wait_until(lock, kMeetingSeconds, [&] {
-    return all_local([&](uint32_t other) { return meetings_[other] >= meeting; }) || give_up();
+  const uint64_t arrival = ++arrivals_[rank];
+  arrived_.notify_all();
+  wait_until(lock, kBarrierSeconds, [&] {
+    return all_local([&](uint32_t other) { return arrivals_[other] >= arrival; }) || give_up();
   });
 }
 
-void Group::meet_in_run(int rank, int64_t run_id, const std::function<bool()>& give_up) {
+void Group::barrier_in_run(int rank, int64_t run_id, const std::function<bool()>& give_up) {
   if (local_ranks_.count() == 1) return;
   std::unique_lock lock(mutex_);
-  if (std::exchange(meeting_run_[rank], run_id) == run_id) return;
-  const uint64_t earlier = runs_met_;
-  if (all_local([&](uint32_t other) { return meeting_run_[other] == run_id; })) {
-    ++runs_met_;
-    met_.notify_all();
+  if (std::exchange(barrier_run_[rank], run_id) == run_id) return;
+  const uint64_t earlier = runs_released_;
+  if (all_local([&](uint32_t other) { return barrier_run_[other] == run_id; })) {
+    ++runs_released_;
+    arrived_.notify_all();
   }
-  wait_until(lock, std::min(kMeetingSeconds, timeout_),
-             [&] { return runs_met_ != earlier || give_up(); });
+  wait_until(lock, std::min(kBarrierSeconds, timeout_),
+             [&] { return runs_released_ != earlier || give_up(); });
 }
 
 }  // namespace car

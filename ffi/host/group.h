@@ -71,9 +71,9 @@ class Group {
   void enter_run(int rank, int64_t run_id);
 
   // Each waits for this process's other ranks, until `give_up()` or for a few seconds at most.
-  // A rank waits in `meet` every time, and in `meet_in_run` once in a run.
-  void meet(int rank, const std::function<bool()>& give_up);
-  void meet_in_run(int rank, int64_t run_id, const std::function<bool()>& give_up);
+  // A rank waits in `barrier` every time, and in `barrier_in_run` once in a run.
+  void barrier(int rank, const std::function<bool()>& give_up);
+  void barrier_in_run(int rank, int64_t run_id, const std::function<bool()>& give_up);
 
  private:
   static constexpr int kRunsKept = 4096;
@@ -104,10 +104,10 @@ class Group {
   std::shared_mutex use_;
 
   mutable std::mutex mutex_;
-  std::condition_variable met_;
+  std::condition_variable arrived_;
   std::map<uint32_t, std::string> calls_;
-  uint64_t meetings_[kMaxWorld] = {}, runs_met_ = 0;
-  std::optional<int64_t> meeting_run_[kMaxWorld];
+  uint64_t arrivals_[kMaxWorld] = {}, runs_released_ = 0;
+  std::optional<int64_t> barrier_run_[kMaxWorld];
   uint64_t runs_entered_[kMaxWorld] = {}, runs_logged_ = 0;
   int64_t run_log_[kRunsKept] = {};
   int64_t last_run_[kMaxWorld] = {};

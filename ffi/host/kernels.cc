@@ -70,7 +70,7 @@ std::string Kernel::source() const {
     text += "#include \"device/exchange/" + std::string(algorithm.file) + ".cuh\"\n";
     body += "<" + std::string(algorithm.type) + ">";
   }
-  const std::string parameters = spec.box_rows                ? "ProductParams"
+  const std::string parameters = spec.box_rows                ? "MatmulParams"
                                  : spec.rows == Rows::kLeaves ? "LeafParams"
                                                               : "Params";
   return text + "namespace car {\nCAR_KERNEL(" + name() + ", " + parameters + ") { " + body +

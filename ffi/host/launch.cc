@@ -110,7 +110,7 @@ Launch::Launch(Call call, const Limits& limits, std::optional<Shape> shape)
   if (s.rows != Rows::kGeneral && !is_aligned(p)) {
     throw std::invalid_argument("a buffer does not start at a multiple of 16 bytes");
   }
-  p.between_products = limits.dependent_launch && first_ && next_;
+  p.between_matmuls = limits.dependent_launch && first_ && next_;
   if (chosen.lanes) teams_per_block_ = chosen.threads / chosen.lanes;
   slots_per_row_ = call.exchange->sharded ? s.world : 1;
   slots_ = round_up(int64_t(p.total_rows), slots_per_row_);
@@ -127,7 +127,7 @@ Launch::Launch(Call call, const Limits& limits, std::optional<Shape> shape)
       .blocks = ceil_div(teams, teams_per_block_) * chosen.cluster,
       .ranks = call.ranks,
       .dependent_launch = limits.dependent_launch,
-      .beside_product = bool(first_),
+      .beside_matmul = bool(first_),
   };
   if (s.rows == Rows::kOne && !call.next_weight.empty()) plan_prefetch(call.next_weight);
   if (s.totals()) plan_totals();

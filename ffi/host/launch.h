@@ -7,7 +7,7 @@
 #include <memory>
 #include <optional>
 
-#include "host/product.h"
+#include "host/matmul.h"
 #include "host/runtime.h"
 #include "host/shapes.h"
 
@@ -41,7 +41,7 @@ class Launch {
   std::shared_ptr<LeafParams> leaves_;  // all but its Params, if the call has several arrays
   Kernel kernel_;
   std::optional<Kernel> totals_;  // follows it, in a backward call that has any
-  ProductLaunch first_, next_;
+  MatmulLaunch first_, next_;
   runtime::Grid grid_{};
   int64_t slots_ = 0;
   int piece_slots_ = 0;

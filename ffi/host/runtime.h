@@ -5,14 +5,14 @@
 #include <cstddef>
 #include <string>
 
-#include "shared/product_params.h"
+#include "shared/matmul_params.h"
 
 namespace car::runtime {
 
 struct Device {
   int architecture;  // 10 * major + minor
   int multiprocessors;
-  bool products;  // it has the shared memory and the driver for those kernels
+  bool matmuls;  // it has the shared memory and the driver for those kernels
 
   // Then it has clusters and programmatic dependent launch.
   bool since_hopper() const { return architecture >= 90; }
@@ -23,7 +23,7 @@ struct Grid {
   int blocks, ranks;
   bool dependent_launch;
   // A multiprocessor divides its cache and its shared memory anew only when it is empty.
-  bool beside_product = false;
+  bool beside_matmul = false;
 };
 
 using Function = void*;
@@ -48,10 +48,10 @@ void synchronize();
 // Zeroed host memory that every GPU can reach at the same address. It is never freed.
 void* allocate_mapped(size_t bytes);
 
-// A block's dynamic shared memory: a product's stages, a stashed row, an owner's sums, or a team's
+// A block's dynamic shared memory: a matmul's stages, a stashed row, an owner's sums, or a team's
 // totals.
 constexpr int shared_bytes(const Spec& s) {
-  if (s.box_rows) return ProductMemory(s).bytes;
+  if (s.box_rows) return MatmulMemory(s).bytes;
   if (s.rows == Rows::kGeneral && s.norm && s.columns <= kSharedRowColumns) {
     return round_up(s.columns, 8) * sizeof(float);
   }

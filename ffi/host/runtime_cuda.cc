@@ -42,7 +42,7 @@ int attribute(CUdevice_attribute which) {
 }
 
 // The first that knows a launch's preference for shared memory.
-constexpr int kProductsDriver = 12050;
+constexpr int kMatmulsDriver = 12050;
 
 }  // namespace
 
@@ -59,7 +59,7 @@ Device describe() {
                     attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
                 attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)};
   const int room = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
-  device.products = device.since_hopper() && driver >= kProductsDriver && room > kMostProductBytes;
+  device.matmuls = device.since_hopper() && driver >= kMatmulsDriver && room > kMostMatmulBytes;
   return device;
 }
 
@@ -98,7 +98,7 @@ void launch(Function function, const Spec& spec, const Grid& grid, const void* p
     add(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)
         .programmaticStreamSerializationAllowed = 1;
   }
-  if (grid.beside_product) {
+  if (grid.beside_matmul) {
     add(CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT).sharedMemCarveout =
         CU_SHAREDMEM_CARVEOUT_MAX_SHARED;
   }

@@ -48,7 +48,7 @@ struct Backward {
   uint32_t teams;
 };
 
-// The weight of the product that follows the call. Block b of the launch asks for the b-th
+// The weight of the matmul that follows the call. Block b of the launch asks for the b-th
 // `block_bytes` of it to be brought into the L2 cache.
 struct Prefetch {
   const char* data;
@@ -61,9 +61,9 @@ struct Params {
   uint32_t first_row;                                  // of this piece
   int rows;                                            // in this piece
   float eps, weight_offset;
-  bool next_is_ours;      // the next kernel is of the same call, and may start early
-  bool between_products;  // of the same call, with dependent launch
-  bool owners_by_warp;    // a slot's parts may have different owners
+  bool next_is_ours;     // the next kernel is of the same call, and may start early
+  bool between_matmuls;  // of the same call, with dependent launch
+  bool owners_by_warp;   // a slot's parts may have different owners
   uint32_t total_rows;
   Peers peers;
   Tensor scale, out_quant, out_scales;

@@ -88,7 +88,7 @@ enum class Stored : uint8_t { kAbsent, kAsX, kWider };
   FIELD(bool, backward)                                                                            \
   FIELD(bool, weight_total)                                                                        \
   FIELD(bool, bias_total)                                                                          \
-  /* A product, whose warps take boxes of a weight. */                                             \
+  /* A matmul, whose warps take boxes of a weight. */                                             \
   FIELD(int, box_rows)                                                                             \
   FIELD(int, box_depth)                                                                            \
   FIELD(int, box_columns)                                                                          \

@@ -11,9 +11,9 @@ from jax_custom_ar._call._arguments import FLOATS, Arrays, array, expect_dtype, 
 from jax_custom_ar._call._call import Call, norm_output
 from jax_custom_ar._call._collective import Collective
 from jax_custom_ar._call._epilogue import Options
+from jax_custom_ar._call._matmul_call import MatmulCall, matmul
 from jax_custom_ar._call._quant import NormOutput
-from jax_custom_ar._call._seam import Seam, product
-from jax_custom_ar._rules import _seam
+from jax_custom_ar._rules import _matmul_call
 from jax_custom_ar._rules._dispatch import dispatch
 
 
@@ -27,7 +27,7 @@ def _weight(label: str, value: Any, a: Any, transposed: bool) -> jax.Array:
 
 
 def next_weights(call: Call, then: Any, x: Any, transposed: bool) -> tuple[Arrays, Any]:
-    """The operands for a caller's `then`, and its structure. `x` is the first product's type."""
+    """The operands for a caller's `then`, and its structure. `x` is the type of `a @ w`."""
     leaves, tree = jax.tree.flatten_with_path(then)
     assert call.epilogue is not None
     if leaves and (call.epilogue.wide_norm or "norm" not in call.results):
@@ -36,10 +36,10 @@ def next_weights(call: Call, then: Any, x: Any, transposed: bool) -> tuple[Array
             "pass keep_norm=True"
         )
     labelled = ((f"then{jax.tree_util.keystr(path)}", leaf) for path, leaf in leaves)
-    return Seam.named(_weight(label, leaf, x, transposed) for label, leaf in labelled), tree
+    return MatmulCall.named(_weight(label, leaf, x, transposed) for label, leaf in labelled), tree
 
 
-def _between_products(
+def _between_matmuls(
     given: tuple[ArrayLike, ArrayLike, Any],
     transposed: tuple[bool, bool],
     collective: Collective | None,
@@ -48,20 +48,20 @@ def _between_products(
     first, second = map(flag, ("w_transposed", "then_transposed"), transposed)
     a = array("a", given[0])
     expect_dtype("a", a, *FLOATS)
-    expect_shape("a", a, a.ndim > 0, "a product needs [..., k]")
+    expect_shape("a", a, a.ndim > 0, "a matmul needs [..., k]")
     w = _weight("w", given[1], a, first)
     call, operands = Call.read(a, collective, options)
     row = jax.ShapeDtypeStruct((w.shape[not first],), a.dtype)
     weights, tree = next_weights(call, given[2], row, second)
     del operands["x"]
-    if "residual" not in call.results:  # which is then the first product itself
-        x = product(a, w, first)
+    if "residual" not in call.results:  # which is then the first matmul's result
+        x = matmul(a, w, first)
         results = dispatch(call, operands | {"x": x})
-        products = [product(results["norm"], weight, second) for weight in weights.values()]
-        return norm_output(results, x), tree.unflatten(products)
-    seam = Seam.around(call, first, second).of(weights)
-    results = _seam.bind(seam, {"a": a, "w": w} | operands | weights)
-    return norm_output(results), tree.unflatten(map(results.get, seam.products.values()))
+        following = [matmul(results["norm"], weight, second) for weight in weights.values()]
+        return norm_output(results, x), tree.unflatten(following)
+    matmul_call = MatmulCall.around(call, first, second).of(weights)
+    results = _matmul_call.bind(matmul_call, {"a": a, "w": w} | operands | weights)
+    return norm_output(results), tree.unflatten(map(results.get, matmul_call.next_results.values()))
 
 
 def matmul_all_reduce_rms_norm(
@@ -78,7 +78,7 @@ def matmul_all_reduce_rms_norm(
     """`out = all_reduce_rms_norm(a @ w, ...)`, and `out.norm` times each weight of `then`.
 
     At decode sizes all of it is one call, which loads those weights while it waits for the link.
-    It returns `out`, and the products in the structure of `then`.
+    It returns `out`, and the matmuls' results in the structure of `then`.
 
     Args:
       a: this rank's `[..., k]`.
@@ -94,7 +94,7 @@ def matmul_all_reduce_rms_norm(
     if not axes:
         raise ValueError("axis_name is empty; name an axis, or call matmul_rms_norm")
     collective = Collective.read(axes, world, strategy)
-    return _between_products((a, w, then), (w_transposed, then_transposed), collective, options)
+    return _between_matmuls((a, w, then), (w_transposed, then_transposed), collective, options)
 
 
 def matmul_rms_norm(
@@ -107,4 +107,4 @@ def matmul_rms_norm(
     **options: Unpack[Options],
 ) -> tuple[NormOutput, Any]:
     """`matmul_all_reduce_rms_norm` without the sum over ranks, for use under plain `jit`."""
-    return _between_products((a, w, then), (w_transposed, then_transposed), None, options)
+    return _between_matmuls((a, w, then), (w_transposed, then_transposed), None, options)

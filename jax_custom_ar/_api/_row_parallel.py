@@ -1,4 +1,4 @@
-"""A row-parallel matrix product and the fused call after it, for programs without `shard_map`."""
+"""A row-parallel matmul and the fused call after it, for programs without `shard_map`."""
 
 import functools
 import math
@@ -16,9 +16,9 @@ from jax_custom_ar._call._arguments import FLOATS, Arrays, expect_shape, given
 from jax_custom_ar._call._call import Call, norm_output
 from jax_custom_ar._call._collective import Collective
 from jax_custom_ar._call._epilogue import Options
-from jax_custom_ar._call._seam import Seam
+from jax_custom_ar._call._matmul_call import MatmulCall
 from jax_custom_ar._planner._groups import Groups
-from jax_custom_ar._rules import _seam, _sharding
+from jax_custom_ar._rules import _matmul_call, _sharding
 from jax_custom_ar._rules._primitives import bind
 from jax_custom_ar._rules._sharding import Layout, partition
 
@@ -78,25 +78,27 @@ def _row_parallel(
         "w": partition((call.axes,)),
         "residual": partition(kept),
     }
-    for weight, result in call.products.items() if isinstance(call, Seam) else ():
+    for weight, result in call.next_results.items() if isinstance(call, MatmulCall) else ():
         layouts |= {weight: partition(((), call.axes)), result: partition((*rows, call.axes))}
 
-    def with_products(call: Seam, own: Arrays) -> Arrays:
+    def with_matmuls(call: MatmulCall, own: Arrays) -> Arrays:
         a, w = own["a"], own["w"]
         if a.dtype == w.dtype == dtype != jnp.float32 and "w_scale" not in own and kept == rows:
             flat = {"a": a.reshape(*a.shape[: len(rows)], -1), "w": w.reshape(-1, shape[-1])}
-            return _seam.bind(call, own | flat)
-        results = one_device(call.inner, {k: v for k, v in own.items() if k not in call.products})
+            return _matmul_call.bind(call, own | flat)
+        results = one_device(
+            call.inner, {k: v for k, v in own.items() if k not in call.next_results}
+        )
         multiply = functools.partial(jnp.matmul, results["norm"], precision=precision)
-        return results | {result: multiply(own[name]) for name, result in call.products.items()}
+        return results | {result: multiply(own[name]) for name, result in call.next_results.items()}
 
     def one_device(call: Call, own: Arrays) -> Arrays:
-        if isinstance(call, Seam):
-            return with_products(call, own)
+        if isinstance(call, MatmulCall):
+            return with_matmuls(call, own)
         operands = dict(own)
         a, w = (operands.pop(name).astype(dtype) for name in "aw")
         scale = operands.pop("w_scale", None)
-        # The scale goes on before rounding, because the codes' products may overflow float16.
+        # The scale goes on before rounding, because the codes' matmul may overflow float16.
         wide = None if scale is None else jnp.float32
         x = jnp.tensordot(a, w, w.ndim - 1, precision=precision, preferred_element_type=wide)
         if scale is not None:
@@ -125,7 +127,7 @@ def _find_mesh(mesh: _Mesh | None, arrays: Arrays) -> _Mesh:
     return mesh
 
 
-def _product(a: jax.Array, w: jax.Array, dtype: DTypeLike | None) -> jax.ShapeDtypeStruct:
+def _result_type(a: jax.Array, w: jax.Array, dtype: DTypeLike | None) -> jax.ShapeDtypeStruct:
     leading = a.ndim - w.ndim + 1
     if w.ndim < 2 or leading < 0 or a.shape[leading:] != w.shape[:-1]:
         raise ValueError(
@@ -157,7 +159,7 @@ def row_parallel(
 ) -> Any:
     """`all_reduce_rms_norm` of `a @ w`, on whole arrays over automatic or explicit mesh axes.
 
-    It returns a `NormOutput`, and with `then` the pair of that and the products.
+    It returns a `NormOutput`, and with `then` the pair of that and the next matmuls' results.
 
     Args:
       a: `[..., k]`, or `[..., heads, d]`, with `k` or `heads` split over `axis_name`.
@@ -166,7 +168,7 @@ def row_parallel(
       mesh: the default is that of `jax.set_mesh`, or else the one that the arguments are on.
       row_spec: how the other axes split the leading dimensions of `a`. By default explicit axes
         are read from its type, and each automatic one splits the first dimension that it divides.
-      precision: of the matrix product.
+      precision: of the matmul.
       w_scale: a scalar or `[h]`, which dequantises `w`.
       dtype: `a` and `w` are cast to it. By default that is the wider of their dtypes, other than
         codes, and a narrower residual, bias or weight is widened to it.
@@ -177,14 +179,14 @@ def row_parallel(
       **options: the other keywords of `all_reduce_rms_norm`.
     """
     a, w = jnp.asarray(a), jnp.asarray(w)
-    product = _product(a, w, dtype)
+    x = _result_type(a, w, dtype)
     call, operands = Call.read(a, None, options)
     del operands["x"]
-    if product.dtype == jnp.float32:
+    if x.dtype == jnp.float32:
         operands = {
             k: v.astype(jnp.float32) if v.dtype in FLOATS else v for k, v in operands.items()
         }
-    call.result_types(operands | {"x": product})
+    call.result_types(operands | {"x": x})
     arrays = {"a": a, "w": w} | operands | given("", w_scale=w_scale)
     if (scale := arrays.get("w_scale")) is not None:
         rule = f"w has {w.shape[-1]} columns; pass a scalar, or one scale per column"
@@ -197,16 +199,16 @@ def row_parallel(
     if len(w) % world:
         raise ValueError(f"w has {len(w)} rows, but {world} ranks share them; pass a multiple")
     if row_spec is None:
-        rows = _default_rows(a, product.ndim - 1, mesh, axes)
+        rows = _default_rows(a, x.ndim - 1, mesh, axes)
     else:
-        rows = _given_rows(row_spec, product.shape[:-1], mesh, axes)
+        rows = _given_rows(row_spec, x.shape[:-1], mesh, axes)
     call = call.replace(collective=Collective.read(axes, world, strategy, shard_residual))
     if then is None:
-        return norm_output(_row_parallel(call, arrays, mesh, rows, precision, product.dtype))
-    weights, tree = next_weights(call, then, product, False)
+        return norm_output(_row_parallel(call, arrays, mesh, rows, precision, x.dtype))
+    weights, tree = next_weights(call, then, x, False)
     for weight in weights.values():
         rule = f"{world} ranks share its columns; pass a multiple"
         expect_shape("then", weight, weight.shape[1] % world == 0, rule)
-    seam = Seam.around(call, False, False).of(operands | weights)
-    results = _row_parallel(seam, arrays | weights, mesh, rows, precision, product.dtype)
-    return norm_output(results), tree.unflatten(map(results.get, seam.products.values()))
+    matmul_call = MatmulCall.around(call, False, False).of(operands | weights)
+    results = _row_parallel(matmul_call, arrays | weights, mesh, rows, precision, x.dtype)
+    return norm_output(results), tree.unflatten(map(results.get, matmul_call.next_results.values()))

@@ -47,12 +47,12 @@ def dependent_launch() -> bool:
 
 
 def prefetch() -> bool:
-    """Whether calls may bring the next product's weight into the cache."""
+    """Whether calls may bring the next matmul's weight into the cache."""
     return _switch("PREFETCH", True)
 
 
 def matmuls() -> str:
-    """When a call runs the products beside it: "on" if it can, "auto" if that gains, "off"."""
+    """When a call runs the matmuls beside it: "on" if it can, "auto" if that gains, "off"."""
     if _read("MATMULS") in ("", "auto"):
         return "auto"
     if _read("MATMULS") not in _SWITCH:

@@ -11,7 +11,7 @@ from jax_custom_ar._base import _config
 from jax_custom_ar._base._compiler import Compiler
 
 TARGET = "jax_custom_ar"
-MEETING_TARGET = "meet_for_jax_custom_ar"
+BARRIER_TARGET = "meet_for_jax_custom_ar"  # Stored programs hold this name.
 # Stored programs hold the custom call's attributes. Change what one means only with a new version.
 ATTRIBUTE_VERSION = 3
 
@@ -44,8 +44,8 @@ def register(compiled: Any, platform: str) -> None:
     use_compiler(Compiler(compiled.headers()))
     jax.ffi.register_ffi_type(f"{TARGET}.site", compiled.site_type(), platform=platform)
     jax.ffi.register_ffi_target(TARGET, compiled.handlers(), platform=platform)
-    jax.ffi.register_ffi_type(f"{TARGET}.meeting", compiled.meeting_type(), platform=platform)
-    jax.ffi.register_ffi_target(MEETING_TARGET, compiled.meeting_handlers(), platform=platform)
+    jax.ffi.register_ffi_type(f"{TARGET}.meeting", compiled.barrier_type(), platform=platform)
+    jax.ffi.register_ffi_target(BARRIER_TARGET, compiled.barrier_handlers(), platform=platform)
 
 
 def apply_environment() -> None:

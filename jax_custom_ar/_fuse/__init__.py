@@ -49,7 +49,7 @@ def _warn_if_unchanged(name: str, rewritten: Rewritten) -> None:
         reasons = [*dict.fromkeys(f"{f.source}: {f.reason}" for f in known)][:_REASONS_SHOWN]
         why = (
             "; ".join(reasons)
-            or "it has no psum, and no product that is split over devices before a norm"
+            or "it has no psum, and no matmul that is split over devices before a norm"
         )
         warned = True
         message = f"fuse found nothing to fuse in {name}: {why}. Its .report(*args) lists every sum"

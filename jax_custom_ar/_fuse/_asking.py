@@ -28,7 +28,7 @@ class Question(Protocol):
     def outputs(self) -> Outputs: ...
 
     def answer(self, target: Target, layouts: list[Layout | None]) -> Answer:
-        """The work for operands that lie so, or else the operand that each result is."""
+        """The work for operands with these shardings, or else the operand that each result is."""
 
     def decline(self, miss: Miss) -> None:
         """Is told why there will be no answer."""

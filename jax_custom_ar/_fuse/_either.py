@@ -2,8 +2,8 @@
 
 The program keeps the chain as it was, and passes its results through a placeholder that also takes
 the call's operands. Those take no part in sharding propagation, so XLA lays the program out as it
-would have. It then says where everything lies, and gets either the call or the old results. What
-is not chosen is dead code, so a chain that is declined costs nothing.
+would have. It then says how everything is sharded, and gets either the call or the old results.
+What is not chosen is dead code, so a chain that is declined costs nothing.
 """
 
 import dataclasses

@@ -26,9 +26,9 @@ class Finding:
     """One step that is, or may be, a sum over ranks.
 
     Attributes:
-      state: "ours" once a call takes it, "asked" until the partitioner answers, "left" if it stays
-        as it is, and "no sum" if it turns out to be none.
-      written: whether it is a `psum` that stays one, unless a call takes it.
+      state: "ours" once a call takes it, "asked" until the partitioner answers, "left" if it is
+        left to XLA, and "no sum" if it turns out to be none.
+      written: whether it is a `psum`, and is left as one unless a call takes it.
       near: whether a norm, or nearly one, follows it.
       steps: those of its chain, if that has a norm.
       scope: the name under which its call is compiled.

@@ -1,4 +1,4 @@
-"""Given where a chain's whole arrays lie: whether it has a sum, and what each device then does."""
+"""Given how a chain's arrays are sharded: whether it has a sum, and what each device then does."""
 
 import dataclasses
 import itertools
@@ -131,7 +131,7 @@ def _place(chain: Chain, found: Layouts, results: Layouts, sizes: _split.Sizes) 
         raise _split.NoSum("nothing that it adds up is split")
     sent = sum(t.dtype.itemsize for t, own in zip(chain.terms, by_term, strict=True) if own)
     if sent < chain.dtype.itemsize:
-        raise Miss("a product that is added to it would make its parts wider")
+        raise Miss("a matmul that is added to it would make its parts wider")
     split = (operands.get("residual") or ((),))[-1]
     if split and {*split} <= {*axes} and _parts_can_hold_residual(chain):
         del operands["residual"]
@@ -190,7 +190,7 @@ def place_all(
     if no_sum and not placed:
         raise no_sum
     if no_sum or len({(own.axes, own.scattered is None) for own in placed}) > 1:
-        raise Miss("the products of its input are not all summed over the same axes")
+        raise Miss("the matmuls of its input are not all summed over the same axes")
     if placed[0].scattered is not None and not bundle.first.has_norm:
         raise _split.Scattered(placed[0].axes)
     return placed
@@ -224,9 +224,11 @@ def _part(placement: Placement, blocks: Sequence[jax.Array]) -> tuple[jax.Array,
     chain, parts = placement.chain, []
     terms, operands = _calls.by_term(chain, blocks)
     layouts = _calls.by_term(chain, placement.values)[0]
-    for term, own, lie, axes in zip(chain.terms, terms, layouts, placement.by_term, strict=True):
+    for term, own, sharding, axes in zip(
+        chain.terms, terms, layouts, placement.by_term, strict=True
+    ):
         taken = len(term.inputs)
-        part = _split.part(term.step, own[:taken], lie)
+        part = _split.part(term.step, own[:taken], sharding)
         part = _calls.scaled(term, part, own[taken:], placement.block)
         parts.append(_calls.on_first_rank(part, tuple(a for a in placement.axes if a not in axes)))
     if split := placement.residual_split:

@@ -10,7 +10,7 @@ from jax_custom_ar._fuse._findings import SCOPE_PATTERN, Finding
 
 _PSUM = re.compile(r"\bpsum\w*$")
 _BY_PLAN = "the plan gives this message to XLA's psum; explain says why"
-_UNKNOWN = "it comes from {}, which is no psum, and no product or look-up before a norm"
+_UNKNOWN = "it comes from {}, which is no psum, and no matmul or look-up before a norm"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Site:
       reason: why it was not fused, or else why any part of its chain was left as it was.
       exchanged_by: "ours" for a call of this library, with a norm or without, and "xla" otherwise.
       before_norm: whether a norm, or nearly one, was seen to follow it.
-      matmuls: how many products run inside the call: the one that is summed, and those that follow.
+      matmuls: how many matmuls run inside the call: the one that is summed, and those that follow.
     """
 
     source: str

@@ -31,8 +31,8 @@ from jax_custom_ar._fuse.match._bundles import Bundle, find_bundles
 from jax_custom_ar._fuse.match._chain import Chain, check_types
 from jax_custom_ar._fuse.match._chains import Why, find_chains
 from jax_custom_ar._fuse.match._lone import find_lone_sums
+from jax_custom_ar._fuse.match._matmuls import stored
 from jax_custom_ar._fuse.match._norms import find_norms
-from jax_custom_ar._fuse.match._products import stored
 from jax_custom_ar._fuse.match._sums import is_sum
 
 # The parameters that hold the jaxprs of each primitive that is entered as it stands.
@@ -74,7 +74,7 @@ class Rewritten:
 
 
 def _inside(steps: Iterable[Step], reason: str) -> list[Finding]:
-    """The `psum`s in `steps`, which all stay for one reason."""
+    """The `psum`s in `steps`, which are all left to XLA for one reason."""
     psums = (e for step in steps for e in equations(step.eqn) if e.primitive.name in PSUMS)
     return [Finding.of(Step(e, (), (*e.outvars,)), reason) for e in psums]
 
@@ -231,7 +231,7 @@ class Rewriter:
         graph, chains, why_not = self._chains(found.program, edge, carries)
         bundles = [*find_bundles(graph, chains, self._training, self._axes)]
         fused = {step for bundle in bundles for step in bundle.sums}
-        # A product that reads a call's norm keeps its place, so that it can read the twin.
+        # A matmul that reads a call's norm keeps its place, so that it can read the twin.
         normed = {*found.twins, *(y for chain in chains if chain.undecided for y in chain.norms)}
         fused |= {step for y in normed for copy in graph.copies(y) for step in graph.users[copy]}
         lone, why_left = find_lone_sums(graph, fused, self._training, self._axes)
@@ -240,7 +240,7 @@ class Rewriter:
         made_late = {made for carried, made in carries if carried in carried_norms}
 
         def notes(bundle: Bundle, chain: Chain, step: Step) -> Why:
-            shared = [f"one call for {len(bundle.chains)} products of the same input"]
+            shared = [f"one call for {len(bundle.chains)} matmuls of the same input"]
             shared *= len(bundle.chains) > 1
             if not chain.has_norm:
                 return Why(shared[0], near=False) if shared else why_not(step)

@@ -235,7 +235,7 @@ def heads(scan: Scan, training: bool) -> Iterator[Head]:
             fp8 = None if training else find_fp8(graph, norm.results[weight])
             results += fp8.results if fp8 else ()
         except Miss:
-            pass  # The cast stays where it is.
+            pass  # The cast is left unfused.
         steps = graph.upstream(results, lambda _: False)
         read = {var for step in steps for var in variables(step.inputs)} & scan.slices.keys()
         small = all(math.prod(shape(var)) <= _ROWS_COPIED * shape(norm.z)[-1] for var in read)

@@ -16,7 +16,7 @@ from jax_custom_ar._fuse import _calls, _placement, _whole_arrays
 from jax_custom_ar._fuse._either import Either
 from jax_custom_ar._fuse._findings import XLA_SCOPE, Findings
 from jax_custom_ar._fuse._gathers import with_one_gather
-from jax_custom_ar._fuse._next_products import Spliced, with_next_products
+from jax_custom_ar._fuse._next_matmuls import Spliced, with_next_matmuls
 from jax_custom_ar._fuse.ir._graph import Graph, is_rounding, with_whole_columns
 from jax_custom_ar._fuse.ir._program import Program, Step, Value
 from jax_custom_ar._fuse.match import _split
@@ -52,7 +52,7 @@ class Splice:
         # A first pass, with every result, shows which of them anything reads.
         used = self._with_calls(lambda _: True).used()
         self._spliced.clear()
-        return with_next_products(self._with_calls(used.__contains__), self.graph, self._spliced)
+        return with_next_matmuls(self._with_calls(used.__contains__), self.graph, self._spliced)
 
     def _with_calls(self, wanted: Callable[[Var], bool]) -> Program:
         """Each call goes where its residual was made, after what its operands still need."""
@@ -94,7 +94,7 @@ class Splice:
         return inputs
 
     def _original(self, bundle: Bundle) -> Program:
-        """What runs if the partitioner declines. Its products read twins, as all others do."""
+        """What runs if the partitioner declines. Its matmuls read twins, as all others do."""
         original = bundle.original(self.graph)
         made = {var for step in original.steps for var in step.outputs}
         earlier = {var: twin for var, twin in self.twins.items() if var not in made}

@@ -1,7 +1,7 @@
 """The step that stands in for a chain whose sum was left to the partitioner.
 
 A call leaves whole rows on every device. Where the model splits the hidden axis, its own values are
-slices of those, and each has a *twin* with whole columns for the next product or call to read.
+slices of those, and each has a *twin* with whole columns for the next matmul or call to read.
 """
 
 from collections.abc import Callable, Sequence
@@ -177,7 +177,7 @@ def _leaving_columns(step: Step, x: Any) -> Any:
     return lax.with_sharding_constraint(x, sharding.update(spec=spec))
 
 
-def _product(step: Step, paths: Sequence[Sequence[Step]], *args: Any) -> Any:
+def _matmul(step: Step, paths: Sequence[Sequence[Step]], *args: Any) -> Any:
     operands = list(args)
     for side, path in enumerate(paths):
         for earlier in path:
@@ -194,22 +194,22 @@ def _sums_columns_of(step: Step, value: Value) -> bool:
     return any(own is value and len(shape(own)) - 1 in summed for own, summed in sides)
 
 
-def _needs_whole_columns(graph: Graph, product: Step, side: int, value: Var) -> bool:
-    """Whether `product` would gather the columns of `value`, whose copy it reads on that side."""
-    last, summed = len(shape(value)) - 1, product.params["dimension_numbers"][0]
+def _needs_whole_columns(graph: Graph, matmul: Step, side: int, value: Var) -> bool:
+    """Whether `matmul` would gather the columns of `value`, whose copy it reads on that side."""
+    last, summed = len(shape(value)) - 1, matmul.params["dimension_numbers"][0]
     if last in summed[side]:
-        beside = _split.typed(product.inputs[1 - side])[summed[1 - side][summed[side].index(last)]]
+        beside = _split.typed(matmul.inputs[1 - side])[summed[1 - side][summed[side].index(last)]]
     else:
-        # A weight's gradient. On automatic axes, the forward product tells XLA how the twin lies.
+        # A weight's gradient. On automatic axes, the forward matmul gives XLA the twin's sharding.
         forward = any(_sums_columns_of(s, y) for y in graph.copies(value) for s in graph.users[y])
-        if not forward or {side: last} not in (origins := _split.origins(product)):
+        if not forward or {side: last} not in (origins := _split.origins(matmul)):
             return False
-        beside = _split.typed(product.outputs[0])[origins.index({side: last})]
+        beside = _split.typed(matmul.outputs[0])[origins.index({side: last})]
     return set(beside).isdisjoint(_split.typed(value)[-1])
 
 
 def reading_twins(graph: Graph, step: Step, twins: dict[Var, Var]) -> Step:
-    """`step` on twins, if it is a product that needs whole columns or a `widening`."""
+    """`step` on twins, if it is a matmul that needs whole columns or a `widening`."""
     if step.name == WIDEN:
         origin = graph.origin(step.inputs[0])
         whole = twins.get(origin, origin) if isinstance(origin, Var) else origin
@@ -235,4 +235,4 @@ def reading_twins(graph: Graph, step: Step, twins: dict[Var, Var]) -> Step:
             inputs[side], paths[side] = twins[value], path
     if all(new is old for new, old in zip(inputs, step.inputs, strict=True)):
         return step
-    return step.replace(inputs=tuple(inputs), call=partial(_product, step, paths))
+    return step.replace(inputs=tuple(inputs), call=partial(_matmul, step, paths))

@@ -11,7 +11,7 @@ from jax_custom_ar._base import _compat, _config
 from jax_custom_ar._base._axes import Axes
 from jax_custom_ar._call._arguments import Types
 from jax_custom_ar._call._call import Call
-from jax_custom_ar._call._seam import Seam
+from jax_custom_ar._call._matmul_call import MatmulCall
 from jax_custom_ar._peers import _connection, _driver, _setup
 from jax_custom_ar._planner._groups import Groups
 from jax_custom_ar._planner._route import Place, Plan, fits_a_start, needs_links, route
@@ -125,13 +125,13 @@ class Target:
 
     def plan(self, call: Call, operands: Types) -> Plan:
         """The plan of a call on one rank's `operands`."""
-        if isinstance(call, Seam):
+        if isinstance(call, MatmulCall):
             return self._with_matmuls(call, operands)
         return route(call.request(operands), self.place(call, operands))
 
     def on_gpus(self, call: Call, operands: Types) -> Plan:
         """The exchange's plan. Off GPUs it is what a node with NVSwitch would do."""
-        if isinstance(call, Seam):
+        if isinstance(call, MatmulCall):
             return self.on_gpus(call.inner, call.inner_types(operands))
         if self.gpu:
             return self.plan(call, operands)
@@ -139,14 +139,14 @@ class Target:
         request = dataclasses.replace(call.request(operands), symbolic=False)
         return route(request, Place(topology=topology))
 
-    def _with_matmuls(self, call: Seam, operands: Types) -> Plan:
+    def _with_matmuls(self, call: MatmulCall, operands: Types) -> Plan:
         inner = call.inner_types(operands)
         place = self.place(call.inner, inner)
         plan = route(call.inner.request(inner), place)
-        reason = call.why_apart(operands) or self._why_no_products(call, operands, plan, place)
+        reason = call.why_apart(operands) or self._why_no_matmuls(call, operands, plan, place)
         return dataclasses.replace(plan, matmuls_inside=not reason, matmuls_reason=reason)
 
-    def _why_no_products(self, call: Seam, operands: Types, plan: Plan, place: Place) -> str:
+    def _why_no_matmuls(self, call: MatmulCall, operands: Types, plan: Plan, place: Place) -> str:
         gpus = [*filter(_driver.is_cuda, self._local_devices())]
         if plan.route != "kernel":
             return "the call is not one kernel of ours"
@@ -164,8 +164,8 @@ class Target:
             return "ours gain by dependent launch, which is off here"
         return call.why_apart(operands, _driver.get().gpu(gpus[0]).name)
 
-    def prefetches(self, call: Seam, operands: Types, plan: Plan) -> bool:
-        """Whether a call that leaves its products to XLA brings the next weight into the cache."""
+    def prefetches(self, call: MatmulCall, operands: Types, plan: Plan) -> bool:
+        """Whether a call that leaves its matmuls to XLA brings the next weight into the cache."""
         alone = plan.route == "kernel" and not self.awaits_partitioner(call)
         return alone and self.on_hopper and call.may_prefetch(operands, plan.exchange)
 

@@ -24,10 +24,10 @@ from jax_custom_ar._base import _compat
 from jax_custom_ar._base._errors import CollectiveError
 from jax_custom_ar._peers._driver import Shareable
 
-# Once all have met, a wait covers a peer's work, such as loading kernels or a failing self-test.
+# Once all have joined, a wait covers a peer's work, such as loading kernels or a failing self-test.
 _STEP_SECONDS = 60.0
 
-_meetings: collections.Counter[str] = collections.Counter()
+_rendezvous_counts: collections.Counter[str] = collections.Counter()
 
 
 class StepFailed(Exception):
@@ -35,13 +35,13 @@ class StepFailed(Exception):
 
 
 class Rendezvous:
-    """One meeting of `processes`. Each must call the same methods in the same order."""
+    """One rendezvous of `processes`. Each must call the same methods in the same order."""
 
     def __init__(
         self, name: str, processes: Sequence[int], timeout: float, me: int | None = None
     ) -> None:
         self._name, self._timeout = name, timeout
-        self._meeting = _meetings[name]
+        self._number = _rendezvous_counts[name]
         self._me = jax.process_index() if me is None else me
         self._processes = sorted(set(processes))
         self._step = 0
@@ -50,7 +50,7 @@ class Rendezvous:
         """Every process's `value`, by process index."""
         if self._processes == [self._me]:
             return {self._me: json.loads(json.dumps(value))}
-        prefix = f"jax_custom_ar/{self._name}/{self._meeting}/{self._step}/"
+        prefix = f"jax_custom_ar/{self._name}/{self._number}/{self._step}/"
         try:
             texts = self._gather(prefix, json.dumps(value))
         except RuntimeError as error:
@@ -67,8 +67,8 @@ class Rendezvous:
                     f"process {process} sent something other than JSON during connect; install "
                     "the same version of jax_custom_ar for every process"
                 ) from None
-        # A meeting that nobody attended does not count, so that a second try meets the late ones.
-        _meetings[self._name] = self._meeting + 1
+        # A rendezvous that nobody joined does not count, so that a second try finds the late ones.
+        _rendezvous_counts[self._name] = self._number + 1
         self._step += 1
         self._timeout = max(self._timeout, _STEP_SECONDS)
         return values

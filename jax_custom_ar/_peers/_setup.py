@@ -83,10 +83,10 @@ def why_no_kernels(device: jax.Device) -> str:
 
 
 def multiplies(device: jax.Device) -> bool:
-    """Whether a GPU that can run our kernels also has those for products."""
+    """Whether a GPU that can run our kernels also has those for matmuls."""
     gpu = _driver.get().gpu(device)
     with _driver.get().current(gpu):
-        return bool(_native.module.has_products(gpu.ordinal))
+        return bool(_native.module.has_matmuls(gpu.ordinal))
 
 
 def _with_deadline(action: Callable[..., Any]) -> Callable[..., Any]:
@@ -119,7 +119,9 @@ class Setup:
     def __init__(self, devices: Sequence[jax.Device], groups: Groups, settings: Settings) -> None:
         self._devices, self._groups, self._settings = devices, groups, settings
         self._name = digest((groups, [device.id for device in devices]))
-        self._meeting = Rendezvous(self._name, [d.process_index for d in devices], settings.timeout)
+        self._rendezvous = Rendezvous(
+            self._name, [d.process_index for d in devices], settings.timeout
+        )
         self._local = [p for p, d in enumerate(devices) if d.process_index == jax.process_index()]
         # By a workspace's name: its group's partition ids, and the other processes that hold them.
         self._partitions: dict[str, tuple[int, ...]] = {}
@@ -137,7 +139,7 @@ class Setup:
         try:
             facts = {
                 int(partition): gpu
-                for found in self._meeting.together(self._describe).values()
+                for found in self._rendezvous.together(self._describe).values()
                 for partition, gpu in found.items()
             }
             self._facts = [facts[partition] for partition in sorted(facts)]
@@ -170,7 +172,7 @@ class Setup:
         }
 
     def _compare(self, mine: dict[str, Any]) -> None:
-        (first, expected), *others = self._meeting.exchange(mine).items()
+        (first, expected), *others = self._rendezvous.exchange(mine).items()
         for process, theirs in others:
             for name in sorted(expected.keys() | theirs.keys()):
                 if expected.get(name) != theirs.get(name):
@@ -233,7 +235,7 @@ class Setup:
                 topology = dataclasses.replace(topology, tuning=Tuning.load(path))
             except (ValueError, OSError) as error:
                 problem = str(error)
-        for process, theirs in self._meeting.exchange(problem).items():
+        for process, theirs in self._rendezvous.exchange(problem).items():
             if theirs is not None:
                 raise ValueError(problem or f"in process {process}, {theirs}")
         self._compare({"the tuning table": topology.tuning and topology.tuning.digest()})
@@ -270,7 +272,7 @@ class Setup:
             for workspace in self.workspaces:
                 action(workspace)
 
-        self._meeting.together(run)
+        self._rendezvous.together(run)
 
     def _hand_round(
         self,
@@ -287,7 +289,7 @@ class Setup:
                     offers.setdefault(process, {}).update(handles)
 
             self._step(collect)
-            received = self._meeting.share(offers, cleanup)
+            received = self._rendezvous.share(offers, cleanup)
             self._step(lambda workspace: accept(workspace, received))
 
     def _map(self, geometry: Geometry) -> None:
@@ -306,7 +308,7 @@ class Setup:
                     fabric = self.topology.spans_nodes
                     self.workspaces.append(Workspace(name, geometry, local, fabric))
 
-        self._meeting.together(reserve)
+        self._rendezvous.together(reserve)
         self._hand_round(Workspace.allocate, Workspace.map_all)
 
     def _prove(self, *exchanges: str) -> None:

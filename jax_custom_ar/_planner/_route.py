@@ -31,7 +31,7 @@ class Plan:
         no kernel of ours, and "empty" has nothing to compute.
       warning: the text of the `FallbackWarning` that lowering gives, if any.
       islands: the two sets of ranks that sum among themselves first, if there are such.
-      matmuls_inside: whether the call runs the products on either side of it.
+      matmuls_inside: whether the call runs the matmuls on either side of it.
       matmuls_reason: why XLA runs them, if the call has such and does not.
     """
 

@@ -41,7 +41,7 @@ def _partition(ctx: mlir.LoweringRuleContext, group: str, world: int) -> Any:
 
     XLA instantiates a run's CUDA graphs before it starts the run, and the driver can make that wait
     for a kernel on another device of the process. If that kernel waits for this device, neither
-    ends. So the devices first meet on the host. Equal meetings are pure, and XLA keeps one of them.
+    ends. So the devices first pass a barrier on the host. It is pure, so XLA merges equal ones.
     """
     partition = stablehlo.partition_id()
     # An export does not know how its devices will be shared among processes.
@@ -49,9 +49,9 @@ def _partition(ctx: mlir.LoweringRuleContext, group: str, world: int) -> Any:
     if not exported and jax.device_count() == jax.process_count():
         return partition
     scalar = [jax.core.ShapedArray((), np.uint32)]
-    rule = jax.ffi.ffi_lowering(_native.MEETING_TARGET, operand_output_aliases={0: 0})
-    met = ctx.replace(avals_in=scalar, avals_out=scalar)
-    return next(iter(rule(met, partition, group=group, world=np.int64(world))))
+    rule = jax.ffi.ffi_lowering(_native.BARRIER_TARGET, operand_output_aliases={0: 0})
+    own = ctx.replace(avals_in=scalar, avals_out=scalar)
+    return next(iter(rule(own, partition, group=group, world=np.int64(world))))
 
 
 def custom_call(

@@ -13,7 +13,7 @@ from jax_custom_ar._call._source import ExpertGather, ExpertSum
 
 # `jax.export` refuses custom calls that JAX does not itself keep stable. We keep ours stable.
 EXPORT_CHECKS = tuple(
-    map(export.DisabledSafetyCheck.custom_call, (_native.TARGET, _native.MEETING_TARGET))
+    map(export.DisabledSafetyCheck.custom_call, (_native.TARGET, _native.BARRIER_TARGET))
 )
 
 

@@ -31,7 +31,7 @@ Ties = Sequence[Sequence[Hashable]]
 
 @dataclasses.dataclass(frozen=True)
 class Blocks:
-    """`function` of each device's blocks. An operand with no layout is taken as it lies."""
+    """`function` of each device's blocks. An operand with no layout keeps its sharding."""
 
     function: Callable[..., Sequence[jax.Array]]
     operands: Sequence[Layout | None]

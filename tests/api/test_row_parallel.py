@@ -214,12 +214,12 @@ REAL_WEIGHTS = {
 
 @pytest.mark.parametrize("name", REAL_WEIGHTS)
 def test_the_weights_that_real_layers_have(name):
-    a, w, options, product, dtype = REAL_WEIGHTS[name]
-    if product is None:
-        product = a.astype(np.float32) @ w.astype(np.float32) * options.get("w_scale", 1)
+    a, w, options, x, dtype = REAL_WEIGHTS[name]
+    if x is None:
+        x = a.astype(np.float32) @ w.astype(np.float32) * options.get("w_scale", 1)
     residual = RESIDUAL.astype(BF16)
     out = car.row_parallel(a, w, "tp", mesh=mesh_of("auto"), residual=residual, **options)
-    want = unfused.epilogue(product, residual.astype(np.float32))
+    want = unfused.epilogue(x, residual.astype(np.float32))
     assert_close(
         out, jax.tree.map(lambda x: x.astype(dtype), want), 2**-6 if dtype is BF16 else 2e-5
     )

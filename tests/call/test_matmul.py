@@ -1,4 +1,4 @@
-"""A call with the products on either side of it."""
+"""A call with the matmuls on either side of it."""
 
 import dataclasses
 
@@ -53,8 +53,8 @@ def run(group, fn, own, common, inside=True):
         return group.fetch(lowered.compile()(*arguments))
 
 
-def product_and_error(a, w, dtype):
-    """The exact product, and how far one rounding after sums in float32 can be from it."""
+def matmul_and_error(a, w, dtype):
+    """The exact result, and how far one rounding after sums in float32 can be from it."""
     exact = f64(a) @ f64(w)
     sums = 2.0**-20 * (np.abs(f64(a)) @ np.abs(f64(w)))
     return exact, sums + (np.abs(exact) + sums) * float(jnp.finfo(dtype).eps) / 2 + 2.0**-25
@@ -66,19 +66,19 @@ def assert_within(label, got, want, error):
 
 def check(group, rows, depth, hidden, columns, dtype=BF16, transposed=(False, False), **options):
     own, (residual, weight) = arrays(group.world, rows, depth, hidden, columns, dtype, transposed)
-    out, products = run(group, layer(transposed, **options), own, (residual, weight))
+    out, results = run(group, layer(transposed, **options), own, (residual, weight))
     out, (a, w, then) = group.agreed(out), own
-    parts, errors = product_and_error(a, w.swapaxes(1, 2) if transposed[0] else w, dtype)
+    parts, errors = matmul_and_error(a, w.swapaxes(1, 2) if transposed[0] else w, dtype)
     total, half = parts.sum(0), float(jnp.finfo(dtype).eps) / 2
     error = errors.sum(0) + (np.abs(total) + errors.sum(0)) * half
     error += (np.abs(total + f64(residual)) + error) * half
     assert_within("residual", out.residual, total + f64(residual), error)
     oracle.check_norm(out.norm, out.residual, weight, dtype)
-    for got, weights in zip(products, then, strict=True):
+    for got, weights in zip(results, then, strict=True):
         weights = weights[list(group.local_ranks)]
         assert got.dtype == dtype
         weights = weights.swapaxes(1, 2) if transposed[1] else weights
-        assert_within("product", got, *product_and_error(out.norm, weights, dtype))
+        assert_within("matmul", got, *matmul_and_error(out.norm, weights, dtype))
 
 
 @pytest.mark.sanitize
@@ -95,7 +95,7 @@ def check(group, rows, depth, hidden, columns, dtype=BF16, transposed=(False, Fa
         (5, 1536, 2112, [], BF16, (False, False)),  # its stages are filled again
     ],
 )
-def test_products_are_right_to_rounding(
+def test_matmuls_are_right_to_rounding(
     ranks, world, rows, depth, hidden, columns, dtype, transposed
 ):
     check(ranks(world), rows, depth, hidden, columns, dtype, transposed)
@@ -111,7 +111,7 @@ def test_at_a_models_size(ranks, strategy, transposed):
 
 @routes.ON_KERNELS
 @pytest.mark.parametrize("world", [2])
-def test_a_row_has_the_same_bits_in_every_batch_that_our_products_take(ranks, world):
+def test_a_row_has_the_same_bits_in_every_batch_that_our_matmuls_take(ranks, world):
     (a, w, then), (residual, weight) = arrays(world, 16, 1024, 128, [72])
     results = [
         run(ranks(world), layer(), (a[:, rows], w, then), (residual[rows], weight))
@@ -130,7 +130,7 @@ def test_a_row_has_the_same_bits_in_every_batch_that_our_products_take(ranks, wo
         ((2, 64, 64, [8]), F32),
     ],
 )
-def test_other_sizes_take_xlas_products(ranks, world, sizes, dtype):
+def test_other_sizes_take_xlas_matmuls(ranks, world, sizes, dtype):
     def apart(a, w, then, residual, weight):
         out = car.all_reduce_rms_norm(a @ w, AXIS, residual=residual, weight=weight)
         return out, [out.norm @ weight for weight in then]
@@ -166,16 +166,16 @@ def test_without_an_exchange_and_under_a_batch(way):
         return car.matmul_rms_norm(a, w[0], then={"up": then[0]}, residual=residual, weight=weight)
 
     assert (INSIDE in jax.jit(fn).lower(a[0]).as_text()) == (way.kernels != "plain")
-    for out, products in (
+    for out, results in (
         jax.jit(fn)(a[1]),
         fn(a[1]),
         jax.tree.map(lambda x: x[1], jax.vmap(fn)(a)),
     ):
         assert oracle.relative_error(out.residual, f64(a[1]) @ f64(w[0]) + f64(residual)) < 2**-7
-        assert_within("product", products["up"], *product_and_error(out.norm, then[0], BF16))
+        assert_within("matmul", results["up"], *matmul_and_error(out.norm, then[0], BF16))
     out, nothing = car.matmul_rms_norm(a[0], w[0])
     assert nothing is None
-    assert_within("product", out.residual, *product_and_error(a[0], w[0], BF16))
+    assert_within("matmul", out.residual, *matmul_and_error(a[0], w[0], BF16))
 
 
 @pytest.mark.needs(ranks="vmap", world=2)
@@ -193,8 +193,8 @@ def test_weights_that_vmap_ranks_share_are_multiplied_once(ranks):
 
 
 def both_ways_to_overlap(a, w, then, residual, weight):
-    out, products = layer()(a, w, then, residual, weight)
-    pending, a = car.all_reduce_start(products[0], AXIS, before=a)
+    out, results = layer()(a, w, then, residual, weight)
+    pending, a = car.all_reduce_start(results[0], AXIS, before=a)
     return out, car.all_reduce_finish(pending, after=a)
 
 

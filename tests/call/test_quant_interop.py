@@ -30,7 +30,7 @@ def values(spec, out):
 def test_linear_outputs_feed_scaled_dot(name, error):
     spec = QUANTS[name]
     a, b = (car.rms_norm(normal(rows, 256), quant=spec, keep_norm=True) for rows in (8, 24))
-    product = jax.lax.scaled_dot(
+    got = jax.lax.scaled_dot(
         a.quant,
         b.quant,
         lhs_scale=a.scales,
@@ -38,9 +38,9 @@ def test_linear_outputs_feed_scaled_dot(name, error):
         dimension_numbers=(((1,), (1,)), ((), ())),
         preferred_element_type=jnp.float32,
     )
-    product = f64(product) * f64(getattr(spec, "scale", 1)) ** 2
-    assert oracle.relative_error(product, values(spec, a) @ values(spec, b).T) < 1e-6
-    assert oracle.relative_error(product, f64(a.norm) @ f64(b.norm).T) < error
+    got = f64(got) * f64(getattr(spec, "scale", 1)) ** 2
+    assert oracle.relative_error(got, values(spec, a) @ values(spec, b).T) < 1e-6
+    assert oracle.relative_error(got, f64(a.norm) @ f64(b.norm).T) < error
 
 
 @pytest.mark.parametrize("name", [name for name in QUANTS if name])

@@ -119,9 +119,9 @@ def test_the_module_is_within_its_budget():
 @pytest.mark.parametrize("architecture", [HOPPER, BLACKWELL])
 def test_copies_into_shared_memory_read_only_registers_that_are_set(disassemble, architecture):
     """`for_copies` in ffi/device/ptx.cuh says what ptxas otherwise does."""
-    products = {s for s in sample.product_sources(architecture) if "kernels/product" in s}
-    assert len(products) > 5
-    for source in products:
+    sources = {s for s in sample.matmul_sources(architecture) if "kernels/matmul" in s}
+    assert len(sources) > 5
+    for source in sources:
         copies = re.findall(r"LDGSTS\S* (.*?);", disassemble(source, architecture))
         unset = [copy for copy in copies if re.search(r"desc\[UR\d*[13579]\]", copy)]
         assert copies and not unset, source

@@ -79,7 +79,7 @@ CALLS = {
         {"out0": ROWS},
         LEAVES | {"leaves": "64", "rows": 6, "stacked": "x0 weight0", "exchange": "squares"},
     ),
-    "products": (
+    "matmuls": (
         {"a": ROWS, "w": ((64, 64), BF16), "next_weight0": ((4, 64, 8), BF16)},
         {"x": ROWS, "norm": ROWS, "product0": ((4, 6, 8), BF16)},
         {"version": 2, "stacked": "a next_weight0"},
@@ -128,7 +128,7 @@ def assert_refused(ranks, message, *description):
         ("gather", "sum", 1),
         ("expert_bias", "sum", 16),
         ("leaves", "out1", 4),
-        ("products", "product0", 64),
+        ("matmuls", "product0", 64),
         ("finish", "sum", 4),
         ("squares", "out0", 1),
         ("eps", "norm", float(np.array(4 / 17**0.5, BF16))),
@@ -220,11 +220,11 @@ def test_every_buffer_is_checked(ranks, name, side, role, change):
         ("leaves", {"stacked": "x0"}, "must be stacked"),
         ("leaves", {"exchange": "one_shot_pull"}, "no kernels for leaves"),
         ("leaves", {"rows": 1}, "rows goes with the exchange squares"),
-        ("products", {"operands": "a weight next_weight0"}, "a and w go with the result x"),
-        ("products", {"results": "x norm residual"}, "each next_weight goes with its product"),
-        ("products", {"single": "x"}, "differs between ranks cannot be single"),
-        ("products", {"columns": 16}, "a product's rows is 24"),
-        ("products", {"results": "x residual product0"}, "products go with a plain source and a"),
+        ("matmuls", {"operands": "a weight next_weight0"}, "a and w go with the result x"),
+        ("matmuls", {"results": "x norm residual"}, "each next_weight goes with its result"),
+        ("matmuls", {"single": "x"}, "differs between ranks cannot be single"),
+        ("matmuls", {"columns": 16}, "a matmul's rows is 24"),
+        ("matmuls", {"results": "x residual product0"}, "matmuls go with a plain source and a"),
         ("finish", {"exchange": "one_shot"}, "ticket goes with the exchanges start and finish"),
         ("finish", {"columns": 0}, "takes plain rows"),
         ("sum", {"exchange": "finish"}, "ticket goes with"),
@@ -239,8 +239,8 @@ def test_every_attribute_is_checked(ranks, name, changes, message):
 
 
 @pytest.mark.parametrize(("depth", "columns"), [(32, 8), (64, 4)])
-def test_products_of_sizes_that_have_no_kernel_are_refused(ranks, depth, columns):
-    _, results, attributes = CALLS["products"]
+def test_matmuls_of_sizes_that_have_no_kernel_are_refused(ranks, depth, columns):
+    _, results, attributes = CALLS["matmuls"]
     shapes = {"a": (4, 6, depth), "w": (depth, 64), "next_weight0": (4, 64, columns)}
     operands = {role: (shape, BF16) for role, shape in shapes.items()}
     results = results | {"product0": ((4, 6, columns), BF16)}

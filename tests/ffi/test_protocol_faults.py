@@ -177,9 +177,9 @@ def test_the_epoch_wraps(ranks, monkeypatch, mix):
     limits = (31, 32, 40, 48) if routes.is_fast(group) else (31, 32)
     for bits, program in itertools.product(limits, programs):
         monkeypatch.setattr(_peer_memory, "FIRST_EPOCH", 2**bits - 3)
-        routes.meet(group)
+        routes.rendezvous(group)
         routes.workspace(group).reset(20.0)
-        routes.meet(group)
+        routes.rendezvous(group)
         run_in_turn(group, [program], 1, 8)
         assert set(group.connection.epochs().values()) == {(2**bits + 5) % 2**48}
 
@@ -234,7 +234,7 @@ def test_calls_from_two_threads_are_right_or_refused(ranks):
     if "nan" in small | large:
         with pytest.raises(car.CollectiveError, match=r"different orders|ranks disagree"):
             group.connection.check()
-    routes.meet(group)
+    routes.rendezvous(group)
     routes.discard(group)
 
 
@@ -289,13 +289,13 @@ def test_no_exchange_starts_until_every_device_of_the_process_is_ready(ranks, ex
         stored = jax.export.export(program, disabled_checks=car.EXPORT_CHECKS)(*arguments)
         program = jax.jit(stored.call)
     text = program.lower(*arguments).compile().as_text()
-    (meeting,) = re.findall(rf'(%\S+) = .*target="{_native.MEETING_TARGET}"', text)
+    (barrier,) = re.findall(rf'(%\S+) = .*target="{_native.BARRIER_TARGET}"', text)
     calls = re.findall(rf'custom-call\((.*?)\), custom_call_target="{_native.TARGET}"', text)
-    assert len(calls) == 2 and all(operands.endswith(meeting) for operands in calls)
+    assert len(calls) == 2 and all(operands.endswith(barrier) for operands in calls)
 
 
 @pytest.mark.needs(kernels=KERNELS, ranks="devices")
-def test_the_devices_of_a_process_meet_in_every_run(ranks):
+def test_the_devices_of_a_process_pass_a_barrier_in_every_run(ranks):
     group = routes.connect(ranks)
     program = group.compile(routes.unless_absent(ONE_SHOT))
     assert_all(program([holding()], [np.int32(-1)]), 10)
@@ -337,10 +337,10 @@ def test_a_few_blocks_loop_over_many_rows_even_beside_a_long_matmul(ranks, mix):
     # Only rank 0's device multiplies, so its peers' blocks wait while its own cannot start.
     if 0 in group.local_ranks:
         ones = jax.device_put(np.ones((side, side), BF16))
-        products = [_multiply(ones) for _ in range(50)]
+        results = [_multiply(ones) for _ in range(50)]
     run_in_turn(group, [program], 1, 5)
     if 0 in group.local_ranks:
-        assert np.asarray(products[-1]) == side
+        assert np.asarray(results[-1]) == side
 
 
 _multiply = jax.jit(lambda a: jnp.max(a @ a), compiler_options={"xla_gpu_autotune_level": 0})

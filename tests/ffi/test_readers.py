@@ -29,7 +29,7 @@ def in_two_halves(x):
     return car.all_reduce_finish(pending)
 
 
-def with_products(x):
+def with_matmuls(x):
     w = jnp.tile(x, (16, 1))
     return car.matmul_all_reduce_rms_norm(x, w, AXIS, then=[w])
 
@@ -60,7 +60,7 @@ CALLS = {
     "leaves": (lambda x: car.all_reduce([x, 2 * x], AXIS), (1,), F32, True),
     "sharded_norm": (lambda x: car.sharded_rms_norm(x, AXIS), (1, 8), F32, True),
     "finish": (in_two_halves, (1, 1), F32, True),
-    "products": (with_products, (4, 64), BF16, True),
+    "matmuls": (with_matmuls, (4, 64), BF16, True),
     "backward": (backward, (4, 1024), F32, False),
     "pieces": (in_pieces, (1, 64), F32, True),
 }
@@ -97,7 +97,7 @@ def test_the_last_kernel_of_a_call_lets_no_other_start_early(ranks, name):
     routes.connect(ranks)
     jax.block_until_ready(jax.jit(on_ranks(name))(inputs(name, 0)))
     since = emulator.launches_since_release()
-    assert since == 1 if name in ("products", "backward", "pieces") else since >= 1
+    assert since == 1 if name in ("matmuls", "backward", "pieces") else since >= 1
 
 
 @pytest.mark.needs(kernels="cuda", ranks="vmap")

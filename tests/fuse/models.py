@@ -20,8 +20,8 @@ AXES["mixed"] = (AxisType.Explicit, AxisType.Auto)
 @dataclasses.dataclass(frozen=True)
 class Style:
     """Attributes:
-    sum: "product", "heads", "scaled" (int8 weights), "biased", "psum" (in a small `shard_map`) or
-      "experts" (that, beside a shared expert's product).
+    sum: "matmul", "heads", "scaled" (int8 weights), "biased", "psum" (in a small `shard_map`) or
+      "experts" (that, beside a shared expert's matmul).
     hidden: whether "tp" splits the hidden axis of the activations and of the norms' weights.
     fsdp: whether "dp" splits the weights too.
     table: whether "tp" splits the vocabulary.
@@ -30,7 +30,7 @@ class Style:
 
     axes: str = "auto"
     shape: tuple[int, int] = (2, 2)
-    sum: str = "product"
+    sum: str = "matmul"
     hidden: bool = False
     fsdp: bool = False
     table: bool = False

@@ -24,7 +24,7 @@ def exchanges(program):
     return collections.Counter(collective.kind for collective in collectives(program.as_text()))
 
 
-def products(program):
+def matmuls(program):
     return program.as_text().count(" dot(")
 
 

@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_custom_ar as car
 from tests.fuse.models import Style
-from tests.fuse.programs import both, compiled, gradient, products
+from tests.fuse.programs import both, compiled, gradient, matmuls
 from tests.support.unfused import BF16, F32, assert_close, normal, rms_norm
 
 pytestmark = pytest.mark.filterwarnings("ignore::jax_custom_ar.NothingFusedWarning")
@@ -67,11 +67,11 @@ SHARED = {
 @pytest.mark.parametrize("name", SHARED)
 @pytest.mark.parametrize("heads", ["tp", None])
 @on_both
-def test_one_call_takes_the_products_of_one_input(axes, heads, name):
+def test_one_call_takes_the_matmuls_of_one_input(axes, heads, name):
     mesh = Style(axes).mesh()
     fn, args = attention(mesh, SHARED[name], heads), arguments(mesh)
     before, after = (compiled(f, *args) for f in (fn, car.fuse(fn)))
-    assert products(after) == products(before)
+    assert matmuls(after) == matmuls(before)
     assert both(fn, args) == ({"all-reduce": 3}, {"ours": 1})
     for ours, theirs in zip(after(*args), before(*args), strict=True):
         assert ours.sharding.is_equivalent_to(theirs.sharding, ours.ndim)
@@ -83,7 +83,7 @@ def test_the_report_says_which_of_them_has_a_norm(axes):
     report = car.fuse(attention(mesh)).report(*arguments(mesh))
     found = [(site.steps, site.before_norm) for site in report.fused]
     assert found == [(("psum", "norm"), True)] * 2 + [(("psum",), False)] and not report.missed
-    assert all("one call for 3 products" in site.reason for site in report.fused)
+    assert all("one call for 3 matmuls" in site.reason for site in report.fused)
 
 
 @on_both
@@ -106,7 +106,7 @@ NEAR_MISSES = {
 
 @pytest.mark.parametrize("name", NEAR_MISSES)
 @on_both
-def test_reduce_scatters_that_cannot_all_share_a_call_stay_together(axes, name):
+def test_reduce_scatters_that_cannot_all_share_a_call_are_all_left_to_xla(axes, name):
     mesh, (after, sizes) = Style(axes).mesh(), NEAR_MISSES[name]
     fn, args = attention(mesh, after), arguments(mesh, **sizes)
     assert both(fn, args) == ({"all-reduce": 3},) * 2
@@ -116,7 +116,7 @@ def test_reduce_scatters_that_cannot_all_share_a_call_stay_together(axes, name):
 
 
 @on_both
-def test_a_weight_that_comes_from_another_of_the_products(axes):
+def test_a_weight_that_comes_from_another_of_the_matmuls(axes):
     def after(q, k, v, gq, gk):
         return rms_norm(q), rms_norm(k, q.sum((0, 1))), v
 
@@ -129,7 +129,7 @@ def test_a_weight_that_comes_from_another_of_the_products(axes):
     ("rows", "strategy", "fused"), [(8, "auto", 3), (1 << 18, "auto", 0), (1 << 18, "two_shot", 3)]
 )
 @on_both
-def test_a_large_reduce_scatter_stays_unless_a_strategy_is_named(axes, rows, strategy, fused):
+def test_a_large_reduce_scatter_is_unfused_unless_a_strategy_is_named(axes, rows, strategy, fused):
     mesh = Style(axes).mesh()
     args = [
         jax.ShapeDtypeStruct(shape, np.float32, sharding=NamedSharding(mesh, spec))
@@ -141,7 +141,7 @@ def test_a_large_reduce_scatter_stays_unless_a_strategy_is_named(axes, rows, str
 
 
 @on_both
-def test_gradients_stay_and_take_no_further_collective(axes):
+def test_gradients_are_unchanged_and_take_no_further_collective(axes):
     mesh = Style(axes).mesh()
     with jax.set_mesh(mesh):
         before, after = both(attention(mesh), arguments(mesh), 1e-4, gradient, merged=True)

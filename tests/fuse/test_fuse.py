@@ -181,7 +181,7 @@ CHAINS = {
     "weight_from_sum": (
         lambda x, r, w: rms_norm(z := r + psum(x), z[0]),
         CHAIN,
-        "the weight stays: the weight depends on this sum",
+        "the weight is not fused: the weight depends on this sum",
     ),
 }
 
@@ -261,7 +261,7 @@ def test_a_norm_of_the_unrounded_sum_beside_a_narrow_residual():
     check(on_mesh(unrounded), arguments(), CHAIN, tolerance=TOLERANCE[BF16])
 
 
-def test_a_scale_that_may_differ_between_ranks_stays_after_the_sum():
+def test_a_scale_that_may_differ_between_ranks_is_applied_after_the_sum():
     def fn(x, r, w):
         return lax.pmax(rms_norm(r + psum(x @ r) * x[0], w), AXIS)
 
@@ -292,7 +292,7 @@ BY_TOKEN = {
 def test_fp8_with_a_scale_for_each_token(name):
     cast, fuses = BY_TOKEN[name]
     fn = on_mesh(lambda x, r, w: cast(rms_norm(r + psum(x), w)))
-    check(fn, arguments(), (*CHAIN, *["fp8"] * fuses), "" if fuses else "the FP8 cast stays")
+    check(fn, arguments(), (*CHAIN, *["fp8"] * fuses), "" if fuses else "the FP8 cast is not fused")
     assert ("dynamic_fp8" in cuda_text(car.fuse(fn), *arguments())) == fuses
 
 

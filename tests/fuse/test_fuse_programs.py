@@ -92,7 +92,7 @@ PROGRAMS = {
 
 @pytest.mark.parametrize("way", [on_mesh, on_vmap])
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_every_sum_is_fused_and_values_and_gradients_stay(name, way):
+def test_every_sum_is_fused_and_values_and_gradients_are_unchanged(name, way):
     program, sites = PROGRAMS[name]
     fn = way(program)
     fused = car.fuse(fn, strategy="auto" if way is on_mesh else "deterministic")

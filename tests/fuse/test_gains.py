@@ -18,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::jax_custom_ar.NothingFusedWarni
 
 H = 16
 each_way = pytest.mark.parametrize("way", ["psum", "auto", "explicit"])
-# Each takes a product that is summed, an input, a residual, and three weights.
+# Each takes a matmul that is summed, an input, a residual, and three weights.
 FORMS = {
     "adapter": lambda dot, a, r, w, v, u: rms_norm(r + dot(a, w) + dot(a, v) @ u),
     "adapter_and_no_norm": lambda dot, a, r, w, v, u: jnp.sin(dot(a, w) + dot(a, v) @ u),
@@ -66,7 +66,7 @@ def scanned(dot, a, r, w, v, u):
 
 @each_way
 @pytest.mark.parametrize("name", FORMS)
-def test_a_sum_that_shares_xlas_collective_stays_in_it(way, name):
+def test_a_sum_that_shares_xlas_collective_is_left_to_xla(way, name):
     with on_four(way):
         fn, args = model(way, FORMS[name]), arguments()
         with pytest.warns(car.NothingFusedWarning, match="XLA can merge it"):

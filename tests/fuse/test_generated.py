@@ -91,7 +91,7 @@ class Generated:
         policies = (functools.partial(jax.checkpoint, policy=p) for p in POLICIES.values())
         self.wrap = pick([*[lambda f: f] * 3, jax.jit, *policies])
         self.derivative = pick([None, None, "outside", "inside"])
-        # What follows each of the products whose results are split by head.
+        # What follows each of the matmuls whose results are split by head.
         self.heads = [pick(HEADS) for _ in range(pick([0, 2, 3]) * bool(self.columns))]
 
     def fuse(self, fn):
@@ -101,7 +101,7 @@ class Generated:
         return NamedSharding(self.mesh, P(*spec)) if self.ranks == "explicit" else None
 
     def _by_head(self, y, w, g):
-        """Something of the shape of `y`, from products over its split columns."""
+        """Something of the shape of `y`, from matmuls over its split columns."""
         w = jnp.stack([w, -w * w], 1)
         w = jax.reshard(w, P("tp")) if self.ranks == "explicit" else w
         for index, after in enumerate(self.heads):

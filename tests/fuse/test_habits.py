@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 import jax_custom_ar as car
 from tests import scenarios
 from tests.fuse.models import H, Model, Style
-from tests.fuse.programs import compiled, exchanges, products
+from tests.fuse.programs import compiled, exchanges, matmuls
 from tests.support.unfused import AXIS, assert_close, mesh_of, normal, on_mesh, rms_norm
 
 MESH = mesh_of(4)
@@ -92,7 +92,7 @@ def test_a_named_checkpoint_saves_what_it_saved(around):
         loss = on_mesh(lambda w, x: jnp.sin(lax.scan(inner, x, w)[0]).sum())
         args = normal(0, 4, 3, H, H), normal(1, 2, H)
         program = compiled(jax.value_and_grad(loss), *args)
-        return exchanges(program).total(), products(program), program(*args)
+        return exchanges(program).total(), matmuls(program), program(*args)
 
     (*got, values), (*want, expected) = work(car.fuse), work(lambda f: f)
     assert got == want

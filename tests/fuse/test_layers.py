@@ -67,7 +67,7 @@ def unit(z, variance):
 
 NOT_LAYER_NORMS = {
     "unbiased": lambda z: unit(z - mean(z), z.var(-1, keepdims=True, ddof=1)),
-    "mean_stays": lambda z: unit(z, z.var(-1, keepdims=True)),
+    "mean_not_subtracted": lambda z: unit(z, z.var(-1, keepdims=True)),
     "mean_square": lambda z: unit(z - mean(z), mean_square(z)),
     "columns_mean": lambda z: unit(z - mean(z, 0), mean_square(z - mean(z, 0))),
     "mean_across": lambda z: unit(z - z.mean(-1), mean_square(z - z.mean(-1))),
@@ -78,13 +78,13 @@ NOT_LAYER_NORMS = {
 
 
 @pytest.mark.parametrize("name", NOT_LAYER_NORMS)
-def test_what_is_nearly_a_layer_norm_stays(name):
+def test_what_is_nearly_a_layer_norm_is_unfused(name):
     fn, args = on_mesh(lambda x, r, w: NOT_LAYER_NORMS[name](r + psum(x)) * w), arguments()
     assert not car.fuse(fn).report(*args).fused
     assert_close(run(car.fuse(fn), *args), run(fn, *args))
 
 
-def test_a_second_factor_after_the_bias_stays():
+def test_a_second_factor_after_the_bias_is_unfused():
     fn = on_mesh(lambda x, r, w: (flax(r + psum(x), w, 2 * w) * w) + w)
     check(fn, arguments(), ("psum", "residual", "layer_norm"))
 
@@ -156,7 +156,7 @@ def test_sequence_parallelism(check_vma):
     ],
     ids=["columns", "scaled", "reshaped", "shared", "untiled"],
 )
-def test_scatters_that_no_call_takes_stay(layer):
+def test_scatters_that_no_call_takes_are_left_to_xla(layer):
     fn, args = on_shares(layer), arguments(rows=(2, 8))
     assert cuda_calls(car.fuse(fn), *args) == ["xla_reduce_scatter"]
 
@@ -192,7 +192,7 @@ def test_the_norms_of_a_query_and_a_key_share_a_call(dtype):
     ],
     ids=["not_a_mean", "also_read"],
 )
-def test_other_sums_of_squares_stay(norm):
+def test_other_sums_of_squares_are_left_to_xla(norm):
     fn = by_columns(lambda x, projection, w: norm(x @ projection, w))
     args = [normal(0, *shape) for shape in ((5, H), (H, 32), (32,))]
     assert "sharded_rms_norm" not in cuda_calls(car.fuse(fn), *args)

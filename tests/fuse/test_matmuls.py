@@ -1,4 +1,4 @@
-"""`fuse` gives a call the products on either side of it."""
+"""`fuse` gives a call the matmuls on either side of it."""
 
 import functools
 
@@ -49,7 +49,7 @@ def transposed(total, a, w, up, heads, r, g):
     )
 
 
-# The shape and the split dimension of a, w, up and heads, and then of both products.
+# The shape and the split dimension of a, w, up and heads, and then of both matmuls' results.
 LAYOUTS = {
     plain: [((2, 1, K), 2), ((K, H), 0), ((H, N), 1), ((H, N), 1), 2, 0],
     transposed: [((K // 64, 2, 1, 64), 0), ((H, K), 1), ((N, H), 0), ((N, H), 0), 2, 0],
@@ -57,7 +57,7 @@ LAYOUTS = {
 
 
 def outcome(form, layer, edit=lambda layer: layer):
-    """The products inside each compiled call, once the results are seen to agree."""
+    """The matmuls inside each compiled call, once the results are seen to agree."""
     kind = AxisType.Explicit if form == "explicit" else AxisType.Auto
     mesh = Mesh(jax.devices()[:2], "tp", axis_types=(kind,))
     *own, first, second = LAYOUTS[layer]
@@ -88,7 +88,7 @@ def outcome(form, layer, edit=lambda layer: layer):
 
 @FORMS
 @pytest.mark.parametrize("layer", LAYOUTS)
-def test_the_products_on_both_sides_run_inside_the_call(form, layer):
+def test_the_matmuls_on_both_sides_run_inside_the_call(form, layer):
     assert outcome(form, layer) == [3]
 
 
@@ -101,11 +101,11 @@ def test_row_parallel_takes_the_next_weights(kind, dtype, inside):
     step = jax.jit(lambda a, w, then, r: car.row_parallel(a, w, "tp", then=then, residual=r))
     with jax.set_mesh(mesh), car.connect(mesh, "tp"):
         program = step.lower(a, w, then, r).compile()
-        out, products = jax.device_get(program(a, w, then, r))
+        out, results = jax.device_get(program(a, w, then, r))
     assert [c.matmuls for c in collectives(program.as_text())] == [inside]
     want = np.tensordot(oracle.f64(a), oracle.f64(w), 2) + oracle.f64(r)
     assert oracle.relative_error(out.residual, want) < 2**-7
-    for got, weight in zip(products, then, strict=True):
+    for got, weight in zip(results, then, strict=True):
         assert oracle.relative_error(got, oracle.f64(out.norm) @ oracle.f64(weight)) < 2**-8
 
 
@@ -142,20 +142,20 @@ def in_a_scan(layer):
     ],
     ids=["first", "one", "both", "scan"],
 )
-def test_weights_that_are_not_stored_as_they_are_stay_with_xla(form, edit, inside):
+def test_weights_that_are_not_used_as_stored_are_left_to_xla(form, edit, inside):
     assert outcome(form, plain, edit) == [inside]
 
 
 @FORMS
 @pytest.mark.parametrize("setting", ["auto", "off"])
-def test_small_weights_stay_with_xla_unless_asked(monkeypatch, form, setting):
+def test_small_weights_are_left_to_xla_unless_asked(monkeypatch, form, setting):
     monkeypatch.setenv("JAX_CUSTOM_AR_MATMULS", setting)
     assert outcome(form, plain) == [0]
 
 
 @pytest.mark.needs(kernels="emulated")
 @pytest.mark.parametrize("explicit", [False, True])
-def test_the_example_model_gives_its_logits_with_every_product_inside(explicit):
+def test_the_example_model_gives_its_logits_with_every_matmul_inside(explicit):
     config = Config(
         vocab=64, hidden=128, intermediate=256, layers=2, heads=4, kv_heads=2, head_dim=32
     )
@@ -167,5 +167,5 @@ def test_the_example_model_gives_its_logits_with_every_product_inside(explicit):
         got, want = (np.asarray(fn(*args)[0]) for fn in (car.fuse(step), step))
         report = car.fuse(step).report(*args)
     assert oracle.relative_error(got, want) < 2**-5
-    # The logits are float32, so the last product is XLA's.
+    # The logits are float32, so the last matmul is XLA's.
     assert [site.matmuls for site in report.fused] == [3, 4, 3, 0], report

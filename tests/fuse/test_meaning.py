@@ -254,7 +254,7 @@ def test_the_off_switch_gives_the_program_as_it_was(monkeypatch):
     assert "JAX_CUSTOM_AR_DISABLE" in car.fuse(fn).report(x).note
 
 
-def test_a_sum_on_another_stream_stays_there():
+def test_a_sum_on_another_stream_is_left_to_xla():
     def fn(x):
         with xla_metadata.set_xla_metadata(_xla_stream_annotation="1"):
             total = jax.jit(psum)(x)

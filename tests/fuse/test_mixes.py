@@ -101,13 +101,13 @@ def test_bfloat16_experts_that_are_weighted_in_float32_are_exchanged_in_bfloat16
 
 @pytest.mark.parametrize("name", NEAR_MISSES)
 @pytest.mark.parametrize("way", WAYS)
-def test_what_is_not_linear_in_the_sum_alone_stays(way, name):
+def test_what_is_not_linear_in_the_sum_alone_is_unfused(way, name):
     fn, args = experts(NEAR_MISSES[name], way)
     before, after = both(fn, args)
     assert before.total() == after.total() and not car.fuse(fn).report(*args).fused
 
 
-def test_weights_that_differ_between_ranks_stay():
+def test_weights_that_differ_between_ranks_are_unfused():
     def fn(y, p):
         return rms_norm((lax.psum(y, "tp") * p[..., None]).sum(1))
 
@@ -129,7 +129,7 @@ def test_the_weights_gradient_takes_no_further_collective(way, layout):
 
 @pytest.mark.parametrize("axes", ["auto", "explicit"])
 @pytest.mark.parametrize("formula", ["tbf,fh->bth", "tbf,hf->thb"])
-def test_a_product_that_is_transposed(formula, axes):
+def test_a_matmul_that_is_transposed(formula, axes):
     mesh = Style(axes).mesh()
     out = NamedSharding(mesh, P()) if axes == "explicit" else None
 

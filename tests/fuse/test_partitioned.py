@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 import jax_custom_ar as car
 from jax_custom_ar._fuse._compiled import collectives
 from tests.fuse.models import LAYERS, H, Model, Style
-from tests.fuse.programs import compiled, exchanges, products
+from tests.fuse.programs import compiled, exchanges, matmuls
 from tests.support.unfused import BF16, assert_close, normal, rms_norm
 
 pytestmark = pytest.mark.filterwarnings("error::jax_custom_ar.NothingFusedWarning")
@@ -55,7 +55,7 @@ def test_every_sum_is_fused_and_no_collective_is_added(style):
     assert not report.missed and not report.note, report
     assert exchanges(after)["ours"] == calls and not exchanges(after)["all-reduce"]
     assert exchanges(after).total() <= exchanges(before).total()
-    assert products(after) == products(before)
+    assert matmuls(after) == matmuls(before)
     if style.hidden:  # All that is still gathered is the norms' weights, at once and in no loop.
         (gather,) = (c for c in collectives(after.as_text()) if c.kind != "ours")
         weights = 1 + LAYERS * (1 + style.sandwich)
@@ -72,7 +72,7 @@ TRAINED = on_both(
 
 
 @each(TRAINED)
-def test_gradients_stay_and_nothing_more_is_recomputed(style):
+def test_gradients_are_unchanged_and_nothing_more_is_recomputed(style):
     model = Model(style)
     args = model.arguments()
     with jax.set_mesh(model.mesh):
@@ -81,11 +81,11 @@ def test_gradients_stay_and_nothing_more_is_recomputed(style):
             for f in (model.loss, car.fuse(model.loss))
         )
         assert_close(after(*args), before(*args), 1e-4)
-    assert products(after) == products(before)
+    assert matmuls(after) == matmuls(before)
     assert exchanges(after).total() <= exchanges(before).total()
-    # No product reads a sandwich's first norm, so its split columns need not be gathered.
-    stays = style.policy == "dots" or (style.sandwich and style.hidden)
-    assert bool(exchanges(after)["ours"]) != stays
+    # No matmul reads a sandwich's first norm, so its split columns need not be gathered.
+    unfused = style.policy == "dots" or (style.sandwich and style.hidden)
+    assert bool(exchanges(after)["ours"]) != unfused
 
 
 @each(on_both(Style(), Style(scan=True, policy="nothing")))
@@ -118,8 +118,8 @@ def by_sequence(a, w, r):
 
 
 DECLINED = {
-    "data_parallel": (block, (P("dp"), P(), P("dp")), "no product that is split"),
-    "fsdp": (block, (P("dp"), P("dp"), P("dp")), "no product that is split"),
+    "data_parallel": (block, (P("dp"), P(), P("dp")), "no matmul that is split"),
+    "fsdp": (block, (P("dp"), P("dp"), P("dp")), "no matmul that is split"),
     "sequence_parallel": (
         by_sequence,
         (P(None, "tp"), P("tp"), P("tp")),
@@ -140,14 +140,14 @@ def test_a_layout_that_has_no_call_is_compiled_as_it_was_and_says_so(name):
     before = compiled(fn, *args)
     with pytest.warns(car.NothingFusedWarning, match=reason):
         after = compiled(car.fuse(fn), *args)
-    assert exchanges(after) == exchanges(before) and products(after) == products(before)
+    assert exchanges(after) == exchanges(before) and matmuls(after) == matmuls(before)
     assert after.output_shardings == before.output_shardings
     assert_close(after(*args), before(*args), 0)
     report = car.fuse(fn).report(*args)
     assert not report.fused and len(report.missed) == exchanges(before)["all-reduce"]
 
 
-def test_the_report_gives_each_sum_that_stays_its_line():
+def test_the_report_gives_each_unfused_sum_its_line():
     def fn(a, w, r):
         total = a.sum()
         return block(a, w, r), total
@@ -223,34 +223,34 @@ def test_a_look_up_out_of_range_gives_what_it_gave(mode):
     assert_close(compiled(car.fuse(fn), *args)(*args), fn(*jax.device_get(args)))
 
 
-def product_by_token(y, w):
+def matmul_by_token(y, w):
     scale = jnp.abs(y).max(-1, keepdims=True) / 448
     return (y / scale).astype(jnp.float8_e4m3fn).astype(y.dtype) @ w * scale
 
 
-def product_by_group(y, w):
+def matmul_by_group(y, w):
     groups = y.reshape(len(y), -1, 8)
     scale = jnp.abs(groups).max(-1, keepdims=True) / 448
     codes = (groups / scale).astype(jnp.float8_e4m3fn)
     return (codes.astype(y.dtype) * scale).reshape(y.shape) @ w
 
 
-def product_by_repeated_scales(y, w):
+def matmul_by_repeated_scales(y, w):
     scale = jnp.repeat(jnp.abs(y.reshape(len(y), -1, 8)).max(-1) / 448, 8, -1)
     return ((y / scale).astype(jnp.float8_e4m3fn).astype(y.dtype) * scale) @ w
 
 
-FP8_PRODUCTS = [product_by_token, product_by_group, product_by_repeated_scales]
+FP8_MATMULS = [matmul_by_token, matmul_by_group, matmul_by_repeated_scales]
 
 
 @pytest.mark.parametrize("scan", [False, True])
-@pytest.mark.parametrize("product", FP8_PRODUCTS)
+@pytest.mark.parametrize("matmul", FP8_MATMULS)
 @pytest.mark.parametrize("axes", ["auto", "explicit"])
-def test_a_quantiser_after_the_partitioners_sum(axes, product, scan):
+def test_a_quantiser_after_the_partitioners_sum(axes, matmul, scan):
     def layer(r, weights):
         up, down = weights
         out = {"out_sharding": P("dp")} if axes == "explicit" else {}
-        return r + jnp.matmul(product(rms_norm(r), up), down, **out), None
+        return r + jnp.matmul(matmul(rms_norm(r), up), down, **out), None
 
     def fn(r, ups, downs):
         if scan:
@@ -258,7 +258,7 @@ def test_a_quantiser_after_the_partitioners_sum(axes, product, scan):
         else:
             for weights in zip(ups, downs, strict=True):
                 r, _ = layer(r, weights)
-        return product(rms_norm(r), ups[0])
+        return matmul(rms_norm(r), ups[0])
 
     arrays = normal(0, 8, H), normal(1, 2, H, 8), normal(2, 2, 8, H)
     with jax.set_mesh(Style(axes).mesh()):
@@ -268,9 +268,9 @@ def test_a_quantiser_after_the_partitioners_sum(axes, product, scan):
         assert_close(*(compiled(f, *args)(*args) for f in (car.fuse(fn), fn)))
 
 
-@pytest.mark.parametrize("product", FP8_PRODUCTS)
+@pytest.mark.parametrize("matmul", FP8_MATMULS)
 @pytest.mark.parametrize("axes", ["auto", "explicit"])
-def test_a_bias_inside_a_shard_map_and_a_quantiser_inside_the_next(axes, product):
+def test_a_bias_inside_a_shard_map_and_a_quantiser_inside_the_next(axes, matmul):
     mesh = Style(axes).mesh()
 
     @jax.shard_map(
@@ -280,7 +280,7 @@ def test_a_bias_inside_a_shard_map_and_a_quantiser_inside_the_next(axes, product
         return lax.psum(a @ w, "tp") + bias
 
     second = jax.shard_map(
-        product, mesh=mesh, in_specs=(P("dp"), P(None, "tp")), out_specs=P("dp", "tp")
+        matmul, mesh=mesh, in_specs=(P("dp"), P(None, "tp")), out_specs=P("dp", "tp")
     )
 
     def fn(a, w, bias, r, up):
@@ -295,7 +295,7 @@ def test_a_bias_inside_a_shard_map_and_a_quantiser_inside_the_next(axes, product
         assert_close(*(compiled(f, *args)(*args) for f in (car.fuse(fn), fn)))
 
 
-def test_a_product_inside_a_shard_map_over_the_data_axis():
+def test_a_matmul_inside_a_shard_map_over_the_data_axis():
     args = placed(P("dp", "tp"), P("tp"), P("dp"))
     specs = {"in_specs": (P("dp"), P(), P("dp")), "out_specs": P("dp")}
     fn = jax.shard_map(block, mesh=args[0].sharding.mesh, axis_names={"dp"}, **specs)

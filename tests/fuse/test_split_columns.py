@@ -21,7 +21,7 @@ ROWS = 4
 
 
 def block(axes, columns="tp", dtype=F32, stream=F32, weight=None, reader=lambda f: f):
-    """A sum, a residual, a norm and the next product, and their arguments."""
+    """A sum, a residual, a norm and the next matmul, and their arguments."""
     mesh = Style(axes).mesh()
     rows = NamedSharding(mesh, P(None, columns))
     summed = ("dp", "tp")

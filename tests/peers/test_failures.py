@@ -43,7 +43,7 @@ def assert_no_sum(group, run, message, absent=()):
         assert re.search(message, str(error)), error
     else:
         assert np.isnan(f32(results)[~np.isin(group.local_ranks, absent)]).all()
-    routes.meet(group)
+    routes.rendezvous(group)
     with pytest.raises(car.CollectiveError, match=message):
         group.connection.check()
 

@@ -1,4 +1,4 @@
-"""Processes meet with a deadline, agree on their settings, and give handles only to one another."""
+"""Processes rendezvous with a deadline, agree on settings, and give handles only to one another."""
 
 import contextlib
 import json
@@ -43,15 +43,15 @@ def contents(received):
     return {k: v if isinstance(v, bytes) else os.pread(v, 99, 0) for k, v in received.items()}
 
 
-def test_an_absent_process_is_named_and_a_second_try_meets_it(job):
-    def meet(timeout):
+def test_an_absent_process_is_named_and_a_second_try_finds_it(job):
+    def join(timeout):
         return lambda process: Rendezvous("mesh", range(3), timeout).exchange(process * 10)
 
-    for error in job.run(meet(0.05), [0]):
+    for error in job.run(join(0.05), [0]):
         assert isinstance(error, car.CollectiveError)
         assert "process 1 did not join connect within 0.05 s" in str(error)
     assert not [key for key in job.store.values if "left" not in key]
-    assert job.run(meet(20), range(3)) == [{0: 0, 1: 10, 2: 20}] * 3
+    assert job.run(join(20), range(3)) == [{0: 0, 1: 10, 2: 20}] * 3
 
 
 def test_those_who_give_up_in_turn_all_name_the_absent_process(job):
@@ -70,31 +70,31 @@ def test_the_requests_of_a_step_grow_only_as_the_processes_do(job, processes):
 def test_a_process_that_dies_half_way_is_named(job, monkeypatch):
     monkeypatch.setattr(_rendezvous, "_STEP_SECONDS", 0.05)
 
-    def meet(process):
-        meeting = Rendezvous("mesh", range(2), 20 if process else 0.05)
-        return [meeting.exchange(step) for step in range(2 - process)]
+    def join(process):
+        rendezvous = Rendezvous("mesh", range(2), 20 if process else 0.05)
+        return [rendezvous.exchange(step) for step in range(2 - process)]
 
     job.store.values["jax_custom_ar/mesh/0/0/1"] = "0"
-    assert "process 1 did not join connect" in str(job.run(meet, [0, 1])[0])
+    assert "process 1 did not join connect" in str(job.run(join, [0, 1])[0])
 
 
 def test_a_short_timeout_leaves_time_for_a_slow_step(job, monkeypatch):
     waits = []
     monkeypatch.setattr(job.store, "blocking_key_value_get", lambda _, ms: waits.append(ms) or "0")
 
-    def meet(process):
-        meeting = Rendezvous("mesh", range(2), 1)
-        return meeting.exchange(0), meeting.exchange(0)
+    def join(process):
+        rendezvous = Rendezvous("mesh", range(2), 1)
+        return rendezvous.exchange(0), rendezvous.exchange(0)
 
-    job.run(meet, [0])
+    job.run(join, [0])
     assert waits[0] <= 1000 and waits[1] > 1000 * _setup._PROOF_SECONDS
 
 
-def test_a_later_meeting_reads_nothing_of_an_earlier_one(job):
-    def meet_often(process):
+def test_a_later_rendezvous_reads_nothing_of_an_earlier_one(job):
+    def join_often(process):
         return [Rendezvous("mesh", range(2), 20).exchange(i) for i in range(20)]
 
-    assert job.run(meet_often, range(2)) == [[{0: i, 1: i} for i in range(20)]] * 2
+    assert job.run(join_often, range(2)) == [[{0: i, 1: i} for i in range(20)]] * 2
 
 
 def test_a_step_that_fails_in_one_process_fails_in_all(job):
@@ -150,8 +150,8 @@ def test_each_process_gets_only_what_was_offered_to_it(job):
     def share(process):
         with contextlib.ExitStack() as cleanup:
             offer = {"file": file_holding(f"from {process}", cleanup), "fabric": bytes([process])}
-            meeting = Rendezvous("mesh", range(3), 20)
-            return contents(meeting.share({(process + 1) % 3: offer}, cleanup))
+            rendezvous = Rendezvous("mesh", range(3), 20)
+            return contents(rendezvous.share({(process + 1) % 3: offer}, cleanup))
 
     want = [{"file": b"from %d" % sender, "fabric": bytes([sender])} for sender in (2, 0, 1)]
     assert job.run(share, range(3)) == want

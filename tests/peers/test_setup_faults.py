@@ -280,7 +280,7 @@ def test_a_program_on_a_mesh_that_is_not_connected_is_refused(ranks, order):
         assert np.isnan(f32(second.fetch(program(*second.put([ORDERED]))))).all()
         first.connection.check()
 
-    routes.meet(first)
+    routes.rendezvous(first)
     routes.discard(first)
     with car.connect(second.mesh, AXIS, timeout=ways.TIMEOUT, **SMALL):
         assert_all(second.fetch(program(*second.put([ORDERED]))), 1)

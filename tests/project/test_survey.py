@@ -8,7 +8,7 @@ from benchmarks.survey import __main__ as survey
 from benchmarks.survey.catalogue import MODELS
 from benchmarks.survey.compare import Comparison
 
-# The first product's sum has a norm after it, and the second has none.
+# The first matmul's sum has a norm after it, and the second has none.
 STAND_IN = """
 from types import SimpleNamespace as Config
 

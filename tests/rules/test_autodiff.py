@@ -186,7 +186,7 @@ def test_a_lossy_wire_never_carries_a_gradient():
 
 
 def block(own, shared, spread=lambda y: y, **options):
-    """The call, and a product of its norm with this rank's own values."""
+    """The call, and a matmul of its norm with this rank's own values."""
     if options.get("shard_residual"):
         shared = {"weight": shared["weight"]}
     out = car.all_reduce_rms_norm(own[0], AXIS, **shared, **options)

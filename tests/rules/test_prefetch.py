@@ -1,4 +1,4 @@
-"""A decode step's call that is told the next product's weight brings its start into the cache."""
+"""A decode step's call that is told the next matmul's weight brings its start into the cache."""
 
 import itertools
 import re
@@ -25,7 +25,7 @@ def random(*shape, dtype=F32):
 
 
 def layer(x, w, **options):
-    """The first product is too shallow to run inside the call."""
+    """The first matmul is too shallow to run inside the call."""
     first = jnp.ones((8, x.shape[-1]), x.dtype)
     return car.matmul_rms_norm(x[:, :8], first, then=w, residual=x, **options)[1]
 
@@ -72,10 +72,10 @@ def test_a_norm_is_given_the_next_weight(monkeypatch, rows):
 @pytest.mark.parametrize(("rows", "columns"), [(1, 1032), (3, 2880), (4, 3584), (7, 4096)])
 def test_few_rows_keep_their_bits_in_the_wider_clusters(monkeypatch, rows, columns):
     def both(x, residual, gains, w):
-        out, product = car.matmul_rms_norm(
+        out, result = car.matmul_rms_norm(
             x[:, :8], x[:1].repeat(8, 0), then=w, residual=residual, weight=gains
         )
-        return out.norm, out.residual, product
+        return out.norm, out.residual, result
 
     arrays = *random(2, rows, columns), random(columns), random(columns, 512)
     program = compiled(monkeypatch, both, *(a.astype(BF16) for a in arrays))

@@ -22,7 +22,7 @@ def main():
             return total, x
 
         program = routes.compile_for(group, mix, fn, arguments)
-        routes.meet(group)
+        routes.rendezvous(group)
         routes.sleep_as(group, 1, 2.0 * (index == 0))
         with group.kernels_ran(len(mix)):
             routes.assert_all(group.fetch(program(*arguments))[0], 10)

@@ -24,7 +24,7 @@ def main():
     group = ways.Ranks(way, 4, workspace_bytes=4 << 20)
     program, arguments = group.jit(total), group.put([routes.holding(shape=shape)])
     routes.assert_all(group.fetch(program(*arguments)), 10)
-    routes.meet(group)
+    routes.rendezvous(group)
     group.connection = car.connect(group.mesh, AXIS, timeout=1, workspace_bytes=4 << 20)
     if jax.process_index() == 3:
         time.sleep(0.2)  # Its peers may still be reading its last word of `connect`.
@@ -45,7 +45,7 @@ def main():
     with survivors.kernels_ran():
         routes.assert_all(survivors.run(total, [routes.holding((1, 2, 3), shape)]), 6)
     survivors.connection.close()
-    routes.meet(survivors)
+    routes.rendezvous(survivors)
     scenarios.passed()
     # JAX's own shutdown would wait for the dead process. Process 0 serves the others, so goes last.
     time.sleep(1.5 * (jax.process_index() == 0))

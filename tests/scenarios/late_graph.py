@@ -1,6 +1,6 @@
 """One device instantiates a program's CUDA graph late, and waits for the others' kernels to do so.
 
-The argument is "traced", "exported", or "unguarded": then the devices do not meet first, and the
+The argument is "traced", "exported", or "unguarded": then the devices have no barrier, and the
 call times out.
 """
 

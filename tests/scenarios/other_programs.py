@@ -34,7 +34,7 @@ def main():
         lambda x: whole(x) if first else -whole(x),
         lambda x: in_two_halves(x if first else x * x),
     ):
-        routes.meet(group)
+        routes.rendezvous(group)
         group = ways.Ranks(way, 2, workspace_bytes=2 << 20)
         try:
             assert np.isnan(group.run(fn, x).astype(np.float32)).all()
@@ -42,7 +42,7 @@ def main():
             assert "ranks disagree" in str(error)
         with pytest.raises(car.CollectiveError, match=r"ranks disagree about call .* in jit"):
             group.connection.check()
-    routes.meet(group)
+    routes.rendezvous(group)
     scenarios.passed()
 
 

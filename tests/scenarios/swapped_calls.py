@@ -20,7 +20,7 @@ def main():
         for x, paired in zip(inputs, (1 + 20, 10 + 2), strict=True):
             routes.assert_all(program([x]), paired)
     group.connection.check()
-    routes.meet(group)
+    routes.rendezvous(group)
     scenarios.passed()
 
 

@@ -77,7 +77,7 @@ class Job:
         self.store = Store()
         patch.setattr(jax, "process_index", lambda: _process.get())
         patch.setattr(_compat, "key_value_store", lambda: self.store)
-        patch.setattr(_rendezvous, "_meetings", _PerProcess(collections.Counter))
+        patch.setattr(_rendezvous, "_rendezvous_counts", _PerProcess(collections.Counter))
 
     def run(self, fn, processes):
         """What `fn(process)` returns or raises in each of the processes."""

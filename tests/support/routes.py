@@ -149,7 +149,7 @@ def workspace(group):
     return only
 
 
-def meet(group):
+def rendezvous(group):
     """Waits for the ranks' other processes."""
     group.agreed(np.zeros((1, 1)))
 
@@ -158,7 +158,7 @@ def set_timeout(group, seconds):
     """Shortens the timeout after a warm-up, which may well take longer."""
     mine = workspace(group)
     mine.each_rank(lambda rank: mine.native.set_timeout(rank, seconds))
-    meet(group)
+    rendezvous(group)
 
 
 def discard(group):
@@ -204,4 +204,4 @@ def put_out_of_step(group, rank, timeout):
     set_timeout(group, timeout)
     mine = workspace(group)
     mine.each_rank(lambda r: r == rank and mine.native.reset(r, 1 << 20, timeout))
-    meet(group)
+    rendezvous(group)

@@ -114,7 +114,7 @@ def backward_sources(architecture):
         )
 
 
-def product_sources(architecture):
+def matmul_sources(architecture):
     """Lowering takes these only for a GPU at hand, so their calls are built by hand."""
     for rows, hidden, depth, transposed, dtype in (
         (1, 4096, 512, 0, 0),
@@ -142,7 +142,7 @@ def sources(architecture):
     found = [source for text in _texts() for c in cards for source in kernel_sources(text, c)]
     found += backward_sources(architecture)
     if architecture in (90, 100, 103, 110):
-        found += product_sources(architecture)
+        found += matmul_sources(architecture)
     return [*dict.fromkeys(found)]
 
 

@@ -108,8 +108,8 @@ class Ranks:
         """One copy of fetched results, once all ranks of all processes show the same bits."""
         digest = hashlib.sha256(b"".join(a[:1].tobytes() for a in jax.tree.leaves(results)))
         if self.way.ranks == "processes":
-            meeting = Rendezvous(f"tests/{self.world}", range(self.world), TIMEOUT)
-            digests = meeting.exchange(digest.hexdigest()[:16])
+            rendezvous = Rendezvous(f"tests/{self.world}", range(self.world), TIMEOUT)
+            digests = rendezvous.exchange(digest.hexdigest()[:16])
             assert len(set(digests.values())) == 1, f"processes hold different bits: {digests}"
         return jax.tree.map_with_path(
             lambda path, a: oracle.same_on_all_ranks(f"result{jax.tree_util.keystr(path)}", a),
@@ -140,7 +140,7 @@ class Pool:
     def __init__(self, way):
         self.way = way
         self._held = {}
-        self._meeting = Rendezvous("tests", range(jax.process_count()), 6 * TIMEOUT)
+        self._rendezvous = Rendezvous("tests", range(jax.process_count()), 6 * TIMEOUT)
 
     def ranks(self, world=4, **connect_options):
         assert self.way.holds(world), (
@@ -154,7 +154,7 @@ class Pool:
 
     def agree(self, flag):
         """Waits for every process, and returns whether `flag` is true in any."""
-        return any(self._meeting.exchange(bool(flag)).values())
+        return any(self._rendezvous.exchange(bool(flag)).values())
 
     def tidy(self, test_failed):
         """After a test: if a connection may be unusable in any process, all start afresh."""

@@ -6,7 +6,7 @@
 
 namespace car {
 
-// The memory is idle during a call of a few rows, and the next product is bound by it. This must
+// The memory is idle during a call of a few rows, and the next matmul is bound by it. This must
 // follow the row's own loads, which would otherwise queue behind it.
 CAR_DEVICE void prefetch_next_weight(const Params& p) {
   if (!p.prefetch.block_bytes || ptx::thread() != kThreads - kWarp) return;
@@ -20,8 +20,8 @@ CAR_DEVICE void forward(const Params& p) {
   constexpr bool kLoadsFirst = Exchange::kLoadsFirst, kOpensLate = kLoadsFirst && kOneRow;
   if (!kOpensLate) team.open();
   Exchange exchange(p, team);
-  // The next product can then take each multiprocessor that the first one leaves.
-  if (p.between_products) ptx::let_next_kernel_start();
+  // The next matmul can then take each multiprocessor that the first one leaves.
+  if (p.between_matmuls) ptx::let_next_kernel_start();
   ptx::wait_for_earlier_kernels();
   if (p.next_is_ours) ptx::let_next_kernel_start();
 

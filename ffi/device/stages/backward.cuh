@@ -98,7 +98,7 @@ class NormBackward {
   CAR_DEVICE void store(int k, const Values& dz) const {
     if constexpr (kSpec.out_residual == Stored::kWider)
       return part_.store_floats(p_.out_residual, k, dz);
-    // The next product reads it at once, so it stays in the cache.
+    // The next matmul reads it at once, so it stays in the cache.
     ptx::store_if<kWordBytes>(part_.valid(k), part_.at(p_.out_residual, k), pack(dz));
   }
 

@@ -12,7 +12,7 @@ from jax_custom_ar._base import _compat
 
 Value = Var | Literal
 PSUMS = ("psum", "psum_invariant")
-PRODUCTS = ("dot_general", "ragged_dot_general")
+MATMULS = ("dot_general", "ragged_dot_general")
 SCATTER = "reduce_scatter"
 _CALLS = ("closed_call", "core_call", "eval_jaxpr")
 PLACED = "the model says where it runs, and a call runs on the main stream"
@@ -167,7 +167,7 @@ def _starts_chain(eqn: JaxprEqn) -> bool:
 
 
 def may_sum(eqn: JaxprEqn) -> bool:
-    """Whether `eqn` is or holds a sum over ranks, or a product that the partitioner may split."""
+    """Whether `eqn` is or holds a sum over ranks, or a matmul that the partitioner may split."""
     return any(map(_starts_chain, equations(eqn)))
 
 

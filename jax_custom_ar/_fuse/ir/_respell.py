@@ -19,7 +19,7 @@ def _unchanged(graph: Graph, step: Step) -> Value | None:
 
 
 def _by_column(graph: Graph, step: Step) -> Step | None:
-    """`einsum("...k,k->...k")`, which is a product with no sum and then a transposition."""
+    """`einsum("...k,k->...k")`, which is a `dot_general` with no sum and then a transposition."""
     dot = graph.maker(step.inputs[0], "dot_general") if step.name == "transpose" else None
     if dot is None:
         return None

@@ -1,6 +1,6 @@
 """Chains that share one call, as attention's query, key and value may.
 
-XLA merges the sums of one input's products into one collective, so a call for each would add some.
+XLA merges the sums of one input's matmuls into one collective, so a call for each would add some.
 """
 
 import dataclasses
@@ -54,7 +54,7 @@ class Bundle:
 
 
 def _input(graph: Graph, term: Term) -> object:
-    """Equal for products that sum over the same dimensions of one array."""
+    """Equal for matmuls that sum over the same dimensions of one array."""
     side = 1 - _split.weight_side(term.mix)
     summed = term.step.params["dimension_numbers"][0][side]
     return graph.behind(term.inputs[side], is_rounding), tuple(summed)
@@ -92,12 +92,12 @@ def find_bundles(
     """
     owners = {step: chain for chain in chains for step in chain.sums}
     given = {var for chain in chains for var in chain.results}
-    products: dict[object, list[Term]] = {}
+    matmuls: dict[object, list[Term]] = {}
     for step in graph.program.steps:
         if step.name == "dot_general" and is_sum(step):
             terms = owners[step].terms if step in owners else (Term.of(graph, step),)
             for term in (term for term in terms if term.step is step):
-                products.setdefault(_input(graph, term), []).append(term)
+                matmuls.setdefault(_input(graph, term), []).append(term)
 
     def alone(term: Term) -> Chain:
         chain = Chain((term,), term.dtype, {}, term.step.outputs)
@@ -109,8 +109,8 @@ def find_bundles(
     taken: set[Step] = set()
     for first in (chain for chain in chains if chain.sums[0] not in taken):
         bundle, own = Bundle((first,)), first.terms[0]
-        is_product = own.step.name == "dot_general"
-        for term in products[_input(graph, own)] if is_product else ():
+        is_matmul = own.step.name == "dot_general"
+        for term in matmuls[_input(graph, own)] if is_matmul else ():
             if term.step in bundle.sums:
                 continue
             try:

@@ -23,7 +23,7 @@ class Chain:
       options: the call's keywords that are not arrays.
       squares: their sum in each row, which a backward pass reads. Where the columns are split, it
         would otherwise take a collective.
-      multiplied: whether a product reads the norm, or a scan that may hold one.
+      multiplied: whether a matmul reads the norm, or a scan that may hold one.
       has_whole_residual: whether an earlier call, or iteration, gives that with whole columns.
       checkpointed: whether a checkpoint takes one of its results, and so saves that.
       apart: whether the sum has another user, and so is a call of its own.

@@ -68,7 +68,7 @@ class _Finder:
                 chain = self._with_operand(chain, "scale", fp8.scale)
             return chain.replace(fp8=fp8)
         except Miss as miss:
-            return chain.replace(notes=(*chain.notes, f"the FP8 cast stays: {miss}"))
+            return chain.replace(notes=(*chain.notes, f"the FP8 cast is not fused: {miss}"))
 
     def _firsts(self, values: list[Var]) -> tuple[Var, ...]:
         """Those of `values` that are not just a cast of another. The casts stay as they are."""
@@ -141,7 +141,7 @@ class _Finder:
         flaws: list[Miss] = []
         for weight in norm.weights:
             try:
-                notes = tuple(f"the weight stays: {flaw}" for flaw in flaws[:1])
+                notes = tuple(f"the weight is not fused: {flaw}" for flaw in flaws[:1])
                 chain = self._to_norm(start.replace(notes=notes), norm, weight)
             except Miss as miss:
                 flaws.append(miss)

@@ -24,7 +24,7 @@ def find_lone_sums(
     training: bool,
     check: Callable[[Chain], object],
 ) -> tuple[list[Chain], dict[Step, str]]:
-    """The sums, other than `taken`, to give to `all_reduce`, and why each other one stays.
+    """The sums, other than `taken`, to give to `all_reduce`, and why the rest are left to XLA.
 
     Args:
       check: gives a chain's axes, or None if only XLA will know. Raises `Miss` if it has no call.

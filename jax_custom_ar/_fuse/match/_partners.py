@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.extend.core import Var
 
 from jax_custom_ar._fuse.ir._graph import Graph, dtype, mesh, shape
-from jax_custom_ar._fuse.ir._program import PRODUCTS, PSUMS, SCATTER, Step, Value, variables
+from jax_custom_ar._fuse.ir._program import MATMULS, PSUMS, SCATTER, Step, Value, variables
 from jax_custom_ar._fuse.match import _split
 from jax_custom_ar._fuse.match._bundles import Bundle
 
@@ -23,7 +23,7 @@ def _typed_axes(step: Step) -> frozenset[Hashable]:
     if step.name in (*PSUMS, SCATTER):
         axes = step.params["axis_name" if step.name == SCATTER else "axes"]
         return frozenset(axes) & {*mesh(step.inputs[0]).manual_axes}  # `vmap` exchanges nothing.
-    if step.name in PRODUCTS:
+    if step.name in MATMULS:
         sides = zip(step.inputs, _split.summed_dimensions(step), strict=False)
     elif step.name == "reduce_sum":
         sides = zip(step.inputs, [step.params["axes"]], strict=True)
@@ -67,7 +67,7 @@ def _sparing(steps: Sequence[Step], sums: set[Step], owners: dict[Step, Bundle])
         return {owner for own in turns.values() if len(own) == 1 for owner in own if owner}
 
     calls = alone_in_their_turn([s for s in sums if before[s] + after[s] + 1 == total])
-    # A sum that is on no longest path needs one beside it to stay XLA's, so that they can merge.
+    # A sum that is on no longest path needs one beside it left to XLA, so that they can merge.
     doubtful = calls - alone_in_their_turn(sums)
     in_order = dict.fromkeys(owners[s] for s in steps if owners.get(s) in doubtful)
     for bundle in sorted(in_order, key=lambda bundle: bundle.first.has_norm):
@@ -94,7 +94,7 @@ def _sources(graph: Graph, step: Step, side: int) -> set[Var]:
     """The arrays that one of the step's operands is made of, by element or by moving rows."""
     found = variables([step.inputs[side]])
     for value in found:
-        if (maker := graph.maker(value)) and maker.name not in PRODUCTS:
+        if (maker := graph.maker(value)) and maker.name not in MATMULS:
             found += [v for v in variables(maker.inputs) if _like(v, value) and v not in found]
     return {*found}
 
@@ -116,7 +116,7 @@ def _on_automatic_axes(graph: Graph, bundles: Sequence[Bundle]) -> set[Bundle]:
         needs |= dict.fromkeys(step.outputs, mask)
     owners = {step: bundle for bundle in bundles for step in bundle.sums}
     terms = (term for bundle in bundles for chain in bundle.chains for term in chain.terms)
-    weight_sides = {t.step: _split.weight_side(t.mix) for t in terms if t.step.name in PRODUCTS}
+    weight_sides = {t.step: _split.weight_side(t.mix) for t in terms if t.step.name in MATMULS}
     sources = functools.cache(functools.partial(_sources, graph))
 
     def are_partners(own: Step, other: Step) -> bool:

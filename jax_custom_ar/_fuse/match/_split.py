@@ -1,6 +1,6 @@
 """Steps whose result the partitioner must sum, and each device's part of them.
 
-They are a product, a sum along a dimension and a look-up in a table.
+They are a matmul, a sum along a dimension and a look-up in a table.
 """
 
 import math
@@ -14,7 +14,7 @@ from jax import lax
 from jax_custom_ar._base._axes import Axes, entry_axes
 from jax_custom_ar._call._arguments import FLOATS, Shape
 from jax_custom_ar._fuse.ir._graph import PLACEMENTS, Graph, Miss, dtype, shape
-from jax_custom_ar._fuse.ir._program import PRODUCTS, Step, Value, free_axes
+from jax_custom_ar._fuse.ir._program import MATMULS, Step, Value, free_axes
 from jax_custom_ar._fuse.match._mixes import Mix
 from jax_custom_ar._rules._sharding import Layout
 
@@ -54,16 +54,16 @@ def may_be_split(step: Step) -> bool:
     return bool(summed) and len(shape(step.outputs[0])) > len(batch)
 
 
-def summed_dimensions(product: Step) -> Sequence[Sequence[int]]:
+def summed_dimensions(matmul: Step) -> Sequence[Sequence[int]]:
     """Those of each operand."""
-    if ragged := product.params.get("ragged_dot_dimension_numbers"):
+    if ragged := matmul.params.get("ragged_dot_dimension_numbers"):
         return ragged.dot_dimension_numbers[0]
-    return product.params["dimension_numbers"][0]
+    return matmul.params["dimension_numbers"][0]
 
 
 def sums_columns(step: Step) -> bool:
-    """Whether it is a product over an operand's columns. A weight's gradient is one over rows."""
-    sides = zip(step.inputs, summed_dimensions(step) if step.name in PRODUCTS else (), strict=False)
+    """Whether it is a matmul over an operand's columns. A weight's gradient is one over rows."""
+    sides = zip(step.inputs, summed_dimensions(step) if step.name in MATMULS else (), strict=False)
     return any(len(shape(value)) - 1 in dims for value, dims in sides)
 
 
@@ -119,7 +119,7 @@ def origins(step: Step) -> list[dict[int, int]]:
 
 
 def weight_side(mix: Mix) -> int:
-    """The operand of a product that the columns come from."""
+    """The operand of a matmul that the columns come from."""
     return max(origins(mix.start)[mix.kept[-1]])
 
 
@@ -216,7 +216,7 @@ def _place_sum(mix: Mix, found: Sequence[Layout], result: Layout) -> tuple[list[
 
 
 def part(step: Step, blocks: Sequence[jax.Array], layouts: Sequence[Layout]) -> jax.Array:
-    """This device's part of the step's result, from its blocks of operands that lie so."""
+    """This device's part of the step's result, from its blocks of operands with these shardings."""
     if step.name == "dot_general":
         names = ("dimension_numbers", "precision", "preferred_element_type")
         return lax.dot_general(blocks[0], blocks[1], **{name: step.params[name] for name in names})

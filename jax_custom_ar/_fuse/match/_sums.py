@@ -20,7 +20,7 @@ from jax_custom_ar._fuse.ir._graph import (
     is_rounding,
     shape,
 )
-from jax_custom_ar._fuse.ir._program import PRODUCTS, PSUMS, SCATTER, Step, Value
+from jax_custom_ar._fuse.ir._program import MATMULS, PSUMS, SCATTER, Step, Value
 from jax_custom_ar._fuse.match import _split
 from jax_custom_ar._fuse.match._mixes import ENDS, Mix, find_mix
 
@@ -125,12 +125,12 @@ def _is_factor(graph: Graph, value: Value, scaled: Value, terms: Sequence[Term])
 def _has_room(graph: Graph, term: Term) -> bool:
     """Whether a rank's part may grow before the sum. Parts that cancel can be far above it.
 
-    XLA scales a product's terms in any order too, so those need only the range of float32.
+    XLA scales a matmul's terms in any order too, so those need only the range of float32.
     """
     part = graph.behind(
         term.inputs[0], lambda s: is_exact(s) or is_reshape(s) or s.name == "transpose"
     )
-    given = term.written and not graph.maker(part, *PRODUCTS)
+    given = term.written and not graph.maker(part, *MATMULS)
     return term.dtype != jnp.float16 and not given
 
 

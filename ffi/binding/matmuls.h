@@ -1,6 +1,6 @@
-// The products that a call may run itself. `a` times `w` is the result `x`, which the call then
-// sums. Its norm times each `next_weighti` is the result `producti`. Of a product that stays
-// XLA's, the call may instead be given the weight to `prefetch`.
+// The matmuls that a call may run itself. `a` times `w` is the result `x`, which the call then
+// sums. Its norm times each `next_weighti` is the result `producti`. Of a matmul that is left to
+// XLA, the call may instead be given the weight to `prefetch`.
 #pragma once
 
 #include "binding/buffers.h"
@@ -8,9 +8,9 @@
 
 namespace car::binding {
 
-class Products {
+class Matmuls {
  public:
-  Products(AttributeReader& read, Roles& roles);
+  Matmuls(AttributeReader& read, Roles& roles);
 
   void check(const Role& x, const Exchange& exchange) const;
   // After the source and the epilogue.

@@ -5,29 +5,29 @@
 
 namespace car {
 
-constexpr int kMaxProductWeights = 4;
+constexpr int kMaxMatmulWeights = 4;
 constexpr int kRowsAtOnce = 8;  // that one instruction multiplies
-constexpr int kMaxProductRows = 2 * kRowsAtOnce;
+constexpr int kMaxMatmulRows = 2 * kRowsAtOnce;
 // A weight's depth is a multiple of the first, and its columns of the second.
-constexpr int kProductDepthUnit = 64, kProductColumnUnit = kWordBytes / 2;
-constexpr int kMaxProductSize = 1 << 20;  // of either
+constexpr int kMatmulDepthUnit = 64, kMatmulColumnUnit = kWordBytes / 2;
+constexpr int kMaxMatmulSize = 1 << 20;  // of either
 // The rest of a Hopper multiprocessor's 228 KiB leaves room for the blocks of an exchange.
-constexpr int kProductStagesBytes = 204 << 10;
+constexpr int kMatmulStagesBytes = 204 << 10;
 
-// A product's dynamic memory holds each warp's stages, and then the sums that a cluster's blocks
+// A matmul's dynamic memory holds each warp's stages, and then the sums that a cluster's blocks
 // send to this one.
-struct ProductMemory {
+struct MatmulMemory {
   int box_bytes, stage_bytes, stages, bytes;
 
-  constexpr explicit ProductMemory(const Spec& s)
+  constexpr explicit MatmulMemory(const Spec& s)
       : box_bytes(2 * s.box_depth * s.box_columns),
         stage_bytes(box_bytes + 2 * s.box_rows * s.box_depth),
-        stages(kProductStagesBytes / (s.threads / kWarp) / stage_bytes),
+        stages(kMatmulStagesBytes / (s.threads / kWarp) / stage_bytes),
         bytes(s.threads / kWarp * stages * stage_bytes + s.box_rows * s.box_columns * 4) {}
 };
-constexpr int kMostProductBytes = kProductStagesBytes + kMaxProductRows * 128 * 4;
+constexpr int kMostMatmulBytes = kMatmulStagesBytes + kMaxMatmulRows * 128 * 4;
 
-struct ProductParams {
+struct MatmulParams {
   struct Weight {
     const char* values;
     char* out;
@@ -38,7 +38,7 @@ struct ProductParams {
   const char* input;
   uint32_t rows, depth;
   bool next_is_ours;  // the next kernel is of the same call, and may start early
-  Weight weights[kMaxProductWeights];
+  Weight weights[kMaxMatmulWeights];
 };
 
 }  // namespace car

@@ -1,4 +1,4 @@
-// The launch of a product that runs inside a call, before or after its exchange.
+// The launch of a matmul that runs inside a call, before or after its exchange.
 #pragma once
 
 #include <optional>
@@ -8,19 +8,19 @@
 
 namespace car {
 
-class ProductLaunch {
+class MatmulLaunch {
  public:
-  // Throws std::invalid_argument if there is a product, and the GPU has no kernels for one.
-  ProductLaunch(const Product& product, Dtype dtype, const Limits& limits, bool follows_exchange);
+  // Throws std::invalid_argument if there is a matmul, and the GPU has no kernels for one.
+  MatmulLaunch(const Matmul& matmul, Dtype dtype, const Limits& limits, bool follows_exchange);
 
   explicit operator bool() const { return bool(kernel_); }
   const std::optional<Kernel>& kernel() const { return kernel_; }
   void run(void* stream) const;
 
  private:
-  Product product_;
+  Matmul matmul_;
   std::optional<Kernel> kernel_;
-  ProductParams params_{};
+  MatmulParams params_{};
   runtime::Grid grid_{};
 };
 

@@ -1,4 +1,4 @@
-"""The product that makes a call's input, and those that read its norm."""
+"""The matmul that makes a call's input, and those that read its norm."""
 
 import dataclasses
 import math
@@ -20,7 +20,7 @@ def _only_relabels(step: Step) -> bool:
 def stored(graph: Graph, value: Value) -> Var | None:
     """The program's input that `value` is, if it is one.
 
-    XLA's own product can read through a slice or a cast. For ours it would copy the whole weight.
+    XLA's own matmul can read through a slice or a cast. For ours it would copy the whole weight.
     """
     base = graph.behind(value, _only_relabels)
     is_input = isinstance(base, Var) and not graph.maker(base)
@@ -28,7 +28,7 @@ def stored(graph: Graph, value: Value) -> Var | None:
 
 
 @dataclasses.dataclass(frozen=True)
-class Product:
+class Matmul:
     """A `dot_general` that is rows times a stored matrix.
 
     Attributes:
@@ -43,7 +43,7 @@ class Product:
     transposed: bool
 
     @classmethod
-    def of(cls, graph: Graph, step: Step, side: int) -> "Product | None":
+    def of(cls, graph: Graph, step: Step, side: int) -> "Matmul | None":
         if step.name != "dot_general" or not (source := stored(graph, step.inputs[side])):
             return None
         summed, batch = step.params["dimension_numbers"]
@@ -84,30 +84,30 @@ class Product:
     def as_matrix(self, weight: jax.Array) -> jax.Array:
         return weight.reshape((-1, self.depth) if self.transposed else (self.depth, -1))
 
-    def as_result(self, product: jax.Array) -> jax.Array:
-        product = product.reshape(-1, product.shape[-1])
-        return (product if self.side else product.T).reshape(shape(self.result))
+    def as_result(self, out: jax.Array) -> jax.Array:
+        out = out.reshape(-1, out.shape[-1])
+        return (out if self.side else out.T).reshape(shape(self.result))
 
     def of_blocks(self, rows: jax.Array, weight: jax.Array) -> jax.Array:
         return _split.part(self.step, (rows, weight) if self.side else (weight, rows), ())
 
 
-def product_before(graph: Graph, x: Value) -> Product | None:
-    """The product that `x` is, up to rounding, if nothing else reads that."""
+def matmul_before(graph: Graph, x: Value) -> Matmul | None:
+    """The matmul whose result `x` is, up to rounding, if nothing else reads that."""
 
     def passes(step: Step) -> bool:
         return graph.has_one_use(step.outputs[0]) and (is_rounding(step) or is_reshape(step))
 
     result = graph.behind(x, passes)
     step = graph.maker(result)
-    found = Product.of(graph, step, 1) if step and graph.has_one_use(result) else None
+    found = Matmul.of(graph, step, 1) if step and graph.has_one_use(result) else None
     if not found or dtype(found.weight) != dtype(x):
         return None
     whole = shape(result)[-1] == shape(x)[-1] == math.prod(shape(found.weight)) // found.depth
     return found if whole else None
 
 
-def products_after(graph: Graph, norm: Var) -> Iterator[Product]:
+def matmuls_after(graph: Graph, norm: Var) -> Iterator[Matmul]:
     """Those that sum over the columns of `norm`, and keep its dtype."""
     copies = [norm]
     for copy in copies:
@@ -115,7 +115,7 @@ def products_after(graph: Graph, norm: Var) -> Iterator[Product]:
             keeps = is_exact(step) or is_reshape(step) or dtype(step.outputs[0]) == dtype(norm)
             if (is_rounding(step) or is_reshape(step)) and keeps:
                 copies += [step.outputs[0]] * (shape(step.outputs[0])[-1:] == shape(norm)[-1:])
-            elif found := Product.of(graph, step, int(step.inputs[0] is copy)):
+            elif found := Matmul.of(graph, step, int(step.inputs[0] is copy)):
                 summed = step.params["dimension_numbers"][0][1 - found.side]
                 same = dtype(copy) == dtype(found.result) == dtype(norm)
                 if same and tuple(summed) == (len(shape(copy)) - 1,):

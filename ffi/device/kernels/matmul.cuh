@@ -9,7 +9,7 @@
 #pragma once
 
 #include "device/team.cuh"
-#include "shared/product_params.h"
+#include "shared/matmul_params.h"
 
 namespace car {
 
@@ -26,7 +26,7 @@ class Box {
   template <Evict kEvict, bool kWhole = false>
   CAR_DEVICE void fetch(const char* from, uint32_t pitch, int rows, int columns) const {
     const uint32_t row = lane() / kWords, word = lane() % kWords;
-    const bool wanted = int(word) * kProductColumnUnit < columns;
+    const bool wanted = int(word) * kMatmulColumnUnit < columns;
     from += row * pitch + word * kWordBytes;
     rows -= row;
     CAR_UNROLL
@@ -46,13 +46,13 @@ class Box {
   char* const first_;
 };
 
-class ProductBlock {
+class MatmulBlock {
   static constexpr int kRows = kSpec.box_rows, kDepth = kSpec.box_depth;
   static constexpr int kColumns = kSpec.box_columns, kWarps = kThreads / kWarp;
   static constexpr bool kTransposed = kSpec.transposed;
-  static constexpr int kStages = ProductMemory(kSpec).stages;
-  static constexpr int kStageBytes = ProductMemory(kSpec).stage_bytes;
-  static constexpr int kBoxBytes = ProductMemory(kSpec).box_bytes;
+  static constexpr int kStages = MatmulMemory(kSpec).stages;
+  static constexpr int kStageBytes = MatmulMemory(kSpec).stage_bytes;
+  static constexpr int kBoxBytes = MatmulMemory(kSpec).box_bytes;
   static constexpr int kRowTiles = kRows / kRowsAtOnce, kColumnTiles = kColumns / 16;
   static constexpr uint32_t kQuads = kColumns / 4;
   // Of a warp's sums, in floats. The padding puts the rows of one store in different banks.
@@ -67,7 +67,7 @@ class ProductBlock {
   };
 
  public:
-  CAR_DEVICE explicit ProductBlock(const ProductParams& p)
+  CAR_DEVICE explicit MatmulBlock(const MatmulParams& p)
       : p_(p), weight_(p.weights[0]), stages_(ptx::for_copies(stage(warp(), 0))) {
     const uint32_t cluster = ptx::block() / kCluster;
     uint32_t first = 0;
@@ -243,12 +243,12 @@ class ProductBlock {
                      word);
   }
 
-  const ProductParams& p_;
-  ProductParams::Weight weight_;
+  const MatmulParams& p_;
+  MatmulParams::Weight weight_;
   char* const stages_;  // this warp's
   uint32_t column_;
 };
 
-CAR_DEVICE void product(const ProductParams& p) { ProductBlock(p).run(); }
+CAR_DEVICE void matmul(const MatmulParams& p) { MatmulBlock(p).run(); }
 
 }  // namespace car

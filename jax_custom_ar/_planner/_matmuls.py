@@ -1,15 +1,15 @@
-"""Whether the products on either side of a call run inside it, or it prefetches the next one's."""
+"""Whether the matmuls on either side of a call run inside it, or it prefetches the next one's."""
 
 from collections.abc import Sequence
 
-# Those of ffi/shared/product_params.h.
+# Those of ffi/shared/matmul_params.h.
 MOST_ROWS, MOST_WEIGHTS = 16, 4
 _DEPTH_UNIT, _COLUMN_UNIT, _MOST_SIZE = 64, 8, 1 << 20
 
 # The rest bound what has been measured to gain, on Hopper.
 FEWEST_BYTES = 1 << 20
-_MOST_COLUMNS = 16384  # beyond which a product's blocks would take turns on the multiprocessors
-# Our products read long streams a little slower than XLA's, which in the end outweighs the wait
+_MOST_COLUMNS = 16384  # beyond which a matmul's blocks would take turns on the multiprocessors
+# Our matmuls read long streams a little slower than XLA's, which in the end outweighs the wait
 # that they hide. That comes sooner with a second tile of rows, or with transposed weights.
 # With the faster memory of an H200 it does from the second row, and so is taken to on other cards.
 BEST_CARD = "NVIDIA H100 80GB HBM3"
@@ -47,13 +47,13 @@ def why_no_kernel(rows: int, itemsize: int, depth: int, hidden: int, columns: Se
 def why_no_gain(
     rows: int, transposed: bool, depth: int, hidden: int, columns: Sequence[int], card: str
 ) -> str:
-    """Why XLA's products are the better choice on that card, where our kernels could run."""
+    """Why XLA's matmuls are the better choice on that card, where our kernels could run."""
     if not columns:
-        return "no product follows, to load its weights during the exchange"
+        return "no matmul follows, to load its weights during the exchange"
     if 2 * hidden * min(depth, sum(columns)) < FEWEST_BYTES:
         return "a weight is under 1 MiB"
     if max(hidden, sum(columns)) > _MOST_COLUMNS:
-        return f"a product has over {_MOST_COLUMNS} columns"
+        return f"a matmul has over {_MOST_COLUMNS} columns"
     slower = transposed or rows > (_TILE_ROWS if card == BEST_CARD else 1)
     most = _MOST_BYTES_IF_SLOWER if slower else _MOST_BYTES
     if 2 * hidden * (depth + sum(columns)) > most:

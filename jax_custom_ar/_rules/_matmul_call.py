@@ -1,4 +1,4 @@
-"""The primitive of a call with its products. Off the kernels it is those steps, one by one."""
+"""The primitive of a call with its matmuls. Off the kernels it is those steps, one by one."""
 
 import functools
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from jax.interpreters import mlir
 from jax_custom_ar._base import _compat
 from jax_custom_ar._call import _epilogue
 from jax_custom_ar._call._arguments import Arrays, pick
-from jax_custom_ar._call._seam import Seam, product
+from jax_custom_ar._call._matmul_call import MatmulCall, matmul
 from jax_custom_ar._peers._places import Target
 from jax_custom_ar._planner._route import Plan
 from jax_custom_ar._rules import _composite, _custom_call, _lowering, _programs, _sharding
@@ -20,28 +20,28 @@ from jax_custom_ar._rules._in_steps import over_stacked_ranks
 from jax_custom_ar._rules._transposes import fan_out, varying
 
 
-def bind(call: Seam, operands: Arrays) -> Arrays:
+def bind(call: MatmulCall, operands: Arrays) -> Arrays:
     call = call.of(operands)
     call.inner.result_types(call.inner_types(call.one_rank(operands)))
-    apply = _seam_p.bind
+    apply = _matmul_call_p.bind
     if mixes_axes(call) or _sharding.mesh_of(operands).explicit_axes:
         apply = _in_steps
     return dict(zip(call.results, apply(*operands.values(), call=call), strict=True))
 
 
-def _on_one_rank(call: Seam, operands: Arrays) -> Arrays:
-    x = product(operands["a"], operands["w"], call.w_transposed)
+def _on_one_rank(call: MatmulCall, operands: Arrays) -> Arrays:
+    x = matmul(operands["a"], operands["w"], call.w_transposed)
     results = {"residual": x} | dispatch(call.inner, {"x": x} | pick(operands, *_epilogue.OPERANDS))
-    weights, norm = pick(operands, *call.products), results.get("norm", x)
+    weights, norm = pick(operands, *call.next_results), results.get("norm", x)
     if call.axes and weights and all({*call.axes} <= varying(w) for w in weights.values()):
         norm = fan_out(call.inner, norm)
-    products = {
-        call.products[n]: product(norm, w, call.next_transposed) for n, w in weights.items()
+    following = {
+        call.next_results[n]: matmul(norm, w, call.next_transposed) for n, w in weights.items()
     }
-    return pick(results | products, *call.results)
+    return pick(results | following, *call.results)
 
 
-def _in_steps(*arrays: jax.Array, call: Seam) -> list[jax.Array]:
+def _in_steps(*arrays: jax.Array, call: MatmulCall) -> list[jax.Array]:
     operands = dict(zip(call.operands, arrays, strict=True))
     if call.ranks.stacked is None:
         return [*_on_one_rank(call, operands).values()]
@@ -49,12 +49,14 @@ def _in_steps(*arrays: jax.Array, call: Seam) -> list[jax.Array]:
     return [results[name][0] if name in call.single() else results[name] for name in call.results]
 
 
-def _types(*avals: Any, call: Seam) -> tuple[list[Any], set[Any]]:
+def _types(*avals: Any, call: MatmulCall) -> tuple[list[Any], set[Any]]:
     traced = jax.make_jaxpr(functools.partial(_in_steps, call=call))(*avals)
     return traced.out_avals, {_compat.NamedAxisEffect(axis) for axis in call.axes}
 
 
-def _batch(axis: Any, args: Sequence[jax.Array], dims: Sequence[int | None], *, call: Seam) -> Any:
+def _batch(
+    axis: Any, args: Sequence[jax.Array], dims: Sequence[int | None], *, call: MatmulCall
+) -> Any:
     if axis.name not in call.axes:
         return _batch_of_calls(axis, args, dims, call=call)
     operands = dict(zip(call.operands, args, strict=True))
@@ -66,9 +68,9 @@ def _batch(axis: Any, args: Sequence[jax.Array], dims: Sequence[int | None], *, 
 
 
 def _lower_prefetching(
-    ctx: mlir.LoweringRuleContext, args: Sequence[Any], call: Seam, plan: Plan, target: Target
+    ctx: mlir.LoweringRuleContext, args: Sequence[Any], call: MatmulCall, plan: Plan, target: Target
 ) -> Sequence[Any]:
-    """XLA's products, around a call that has the next weight as one more operand."""
+    """XLA's matmuls, around a call that has the next weight as one more operand."""
     avals = dict(zip(call.operands, ctx.avals_in, strict=True))
     values = dict(zip(call.operands, args, strict=True))
     stacked = {*(call.ranks.stacked or ())}
@@ -78,7 +80,7 @@ def _lower_prefetching(
         axes = [0 if name in stacked else None for name in (rows, weight)]
 
         def work(a: jax.Array, w: jax.Array) -> jax.Array:
-            one = functools.partial(product, transposed=transposed)
+            one = functools.partial(matmul, transposed=transposed)
             if axes == [None, None]:
                 return one(a, w)
             each = jax.vmap(one, axes)(a, w)
@@ -90,7 +92,7 @@ def _lower_prefetching(
         (values[result],) = mlir.lower_fun(work, False)(own, values[rows], values[weight])
 
     multiply("a", "w", "x", call.w_transposed)
-    first = next(iter(call.products))
+    first = next(iter(call.next_results))
     avals["prefetch"], values["prefetch"] = avals[first], values[first]
     inner = call.inner.replace(operands=(*call.inner.operands, "prefetch"))
     if call.ranks.stacked is not None:
@@ -101,18 +103,18 @@ def _lower_prefetching(
     results = _lowering.launch(own, [values[n] for n in inner.operands], inner, plan, target)
     at = inner.results.index("norm")
     avals["norm"], values["norm"] = types[at], results[at]
-    for weight, result in call.products.items():
+    for weight, result in call.next_results.items():
         multiply("norm", weight, result, call.next_transposed)
-    return [*results, *(values[result] for result in call.products.values())]
+    return [*results, *(values[result] for result in call.next_results.values())]
 
 
-def _lower(gpu: bool, ctx: mlir.LoweringRuleContext, *args: Any, call: Seam) -> Sequence[Any]:
+def _lower(gpu: bool, ctx: mlir.LoweringRuleContext, *args: Any, call: MatmulCall) -> Sequence[Any]:
     target = _lowering.target_of(ctx, gpu)
     operands = call.one_rank(dict(zip(call.operands, ctx.avals_in, strict=True)))
     plan = target.plan(call, operands)
     if not plan.matmuls_inside and target.prefetches(call, operands, plan):
-        # XLA's product reads through a slice or a cast, but for an operand of ours it makes a copy.
-        weight: Any = ctx.avals_in[call.operands.index(next(iter(call.products)))]
+        # XLA's matmul reads through a slice or a cast, but for an operand of ours it makes a copy.
+        weight: Any = ctx.avals_in[call.operands.index(next(iter(call.next_results)))]
         devices = target.mesh.size if target.mesh else target.devices
         if not _programs.current().may_compute(weight.size, devices):
             return _lower_prefetching(ctx, args, call, plan, target)
@@ -121,7 +123,7 @@ def _lower(gpu: bool, ctx: mlir.LoweringRuleContext, *args: Any, call: Seam) -> 
         return mlir.lower_fun(steps, multiple_results=True)(ctx, *args)
     group, inner = _lowering.group_of(call, target), call.inner_types(operands)
     attributes = _custom_call.attributes_of(call.inner, inner, plan, group) | call.attributes()
-    attributes["call"] = f"{1 + len(call.products)} matmuls and {attributes['call']}"
+    attributes["call"] = f"{1 + len(call.next_results)} matmuls and {attributes['call']}"
     x = inner["x"]
     copies = () if call.ranks.stacked is None or "x" in call.single() else (call.ranks.world,)
     own = {"x": jax.core.ShapedArray((*copies, *x.shape), x.dtype)}
@@ -129,9 +131,9 @@ def _lower(gpu: bool, ctx: mlir.LoweringRuleContext, *args: Any, call: Seam) -> 
     return _custom_call.custom_call(ctx, args, call, group, attributes, scratch, own)
 
 
-_seam_p = _composite.primitive("matmul_and_norm", _in_steps)
-_seam_p.def_effectful_abstract_eval(_types)
-_batch_of_calls = _compat.fancy_primitive_batchers[_seam_p]
-_compat.fancy_primitive_batchers[_seam_p] = _batch
-_compat.compile_when_eager(_seam_p)
-_lowering.define(_seam_p, _lower)
+_matmul_call_p = _composite.primitive("matmul_and_norm", _in_steps)
+_matmul_call_p.def_effectful_abstract_eval(_types)
+_batch_of_calls = _compat.fancy_primitive_batchers[_matmul_call_p]
+_compat.fancy_primitive_batchers[_matmul_call_p] = _batch
+_compat.compile_when_eager(_matmul_call_p)
+_lowering.define(_matmul_call_p, _lower)
