@@ -18,5 +18,5 @@ target_link_libraries(_ffi PRIVATE launches)
 install(TARGETS _ffi LIBRARY DESTINATION jax_custom_ar)
 
 if(BENCHMARK_DRIVERS)
-  add_subdirectory(benchmarks EXCLUDE_FROM_ALL)
+  add_subdirectory(benchmarks/native EXCLUDE_FROM_ALL)
 endif()

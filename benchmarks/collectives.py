@@ -1,153 +1,190 @@
-"""Times reduce-scatter, all-gather, sharded norms and pytrees against XLA's collectives.
+"""Collectives on a device for each rank, against XLA's, and on a simulated link, against that."""
 
-Each rank has a process. "one leaf" is `all_reduce` of as many bytes in one array.
-"""
-
-import argparse
-import json
-import os
-import statistics
-import sys
-from collections.abc import Callable, Sequence
-from pathlib import Path
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
-import jax_custom_ar as car
-from benchmarks import programs
-from benchmarks.plain_jit import processes
-from benchmarks.plain_jit.job import launcher
-from jax_custom_ar._base import _text
-from jax_custom_ar._call._arguments import pick
-from jax_custom_ar._cli import arguments
-from jax_custom_ar._measure import machine, other_calls
-from jax_custom_ar._measure.ranks import AXIS, Ranks
+from benchmarks import link, rivals
+from benchmarks.calls import Contenders, chain, workload
+from benchmarks.harness.benchmark import Benchmark, Target, grid
+from benchmarks.harness.contenders import Program, Stated
+from benchmarks.harness.placing import Devices, Mirrored, Processes, Site
+from benchmarks.rivals import NCCL, XLA_KERNELS
+from jax_custom_ar._measure import other_calls
+from jax_custom_ar._measure.chains import NO_COMMAND_BUFFERS
+from jax_custom_ar._measure.other_calls import PAIRS
+from jax_custom_ar._measure.ranks import Ranks
+from jax_custom_ar._measure.timing import Case
+from jax_custom_ar._measure.workloads import Arrays, Workload, fused, unfused
 
-_COLUMNS, _RUNS = 4096, 8
-_MOST_CALLS, _FEWEST_CALLS, _CHAIN_BYTES = 32, 6, 64 << 20
-_MOST_LEAF_BYTES = 64 << 10
-_LEAF_TRIPS = 8  # of a loop around the chain, or the host's work on 64 buffers would set the pace
-_ANSWER = "times: "
+_ALL_REDUCES = ("sum", "norm")
+_HALVES = ("reduce_scatter", "reduce_scatter_rms_norm", "all_gather", "rms_norm_all_gather")
+_MOST_CALLS, _FEWEST_CALLS, _CHAIN_BYTES = 32, 4, 64 << 20
+# Of a loop around a pytree's calls, or the host's work on its buffers would set the pace.
+_LEAF_TRIPS = 8
+# A plain sum is cut into rows of any power of two from this many values on.
+_PERIOD = 256
+_OURS, _LINK = "ours", "the link"
 
 
-def _chain(
-    ranks: Ranks, step: other_calls.Step, arrays: Any, calls: int, is_sum: bool
-) -> Callable[[], Any]:
-    """Calls in a row, on donated arrays. A result is the next input, or one element is read."""
+def _nbytes(case: Case) -> int:
+    return 2 * case.rows * case.columns
+
+
+def _in_a_row(
+    site: Site, case: Case, step: other_calls.Step, arrays: Arrays, **how: Any
+) -> Program:
+    """Calls on the same arrays, each after the last. A sample of the last one's rows is shown."""
+    ranks, is_pytree = site.ranks, "leaves" in arrays
+    calls = int(np.clip(_CHAIN_BYTES // _nbytes(case), _FEWEST_CALLS, _MOST_CALLS))
+    calls = 2 if site.options.tiny else calls
 
     @jax.jit
-    def link(own: Any, witness: jax.Array) -> Any:
+    def call(own: Arrays, witness: Array) -> Any:
         results = step(own)
-        if is_sum:  # Reading an element of every leaf would take longer than their sum.
-            return lax.optimization_barrier({name: results for name in own}), witness
+        if is_pytree:  # Reading an element of every leaf would take longer than their sum.
+            return lax.optimization_barrier({"leaves": results}), witness, results[-1][None]
         if "residual" in own:
             own, results = own | {"residual": results[1]}, results[0]
-        own, results = lax.optimization_barrier((own, results))
-        return own, witness + sum(
-            a.ravel()[0].astype(jnp.float32) for a in jax.tree.leaves(results)
-        )
+        own, results = lax.optimization_barrier((own, jax.tree.leaves(results)))
+        # XLA drops a result that nothing reads, barrier or not. One element keeps all of it.
+        witness += sum(a[0, 0].astype(jnp.float32) for a in results)
+        return own, witness, results[0][:: -(-len(results[0]) // 16)]
 
-    def chain(state: Any, _: None) -> Any:
-        for _call in range(calls):
-            state = link(*state)
-        return state
+    def run(state: Any, _: None) -> Any:
+        own, witness, shown = call(*state[:2])
+        for _call in range(calls - 1):
+            own, witness, _last = call(own, witness)
+        return own, witness, shown
 
     def looped(state: Any, _: None) -> Any:
-        return lax.fori_loop(0, _LEAF_TRIPS, lambda _, state: chain(state, None), state)
+        first = run(state, None)
+        return *lax.fori_loop(1, _LEAF_TRIPS, lambda _, s: run(s, None)[:2], first[:2]), first[2]
 
-    program = jax.jit(ranks.map(looped if is_sum else chain), donate_argnums=0)
-    held = [ranks.put((arrays, np.zeros(ranks.world, np.float32)))]
+    mapped = ranks.map(looped if is_pytree else run)
 
-    def run() -> Any:
-        held[0] = program(held[0], None)
-        return held[0]
+    def state() -> Any:
+        start = ranks.put((arrays, np.zeros(ranks.world, np.float32)))
+        shown = jax.eval_shape(mapped, start, None)[2]
+        return *start, ranks.put(np.zeros((ranks.world, *shown.shape[1:]), shown.dtype))
 
-    return run
-
-
-def measure(ranks: Ranks, name: str, rows: int, rounds: int) -> dict[str, programs.Time]:
-    pair, every = other_calls.PAIRS[name], other_calls.inputs(ranks.world, rows, _COLUMNS)
-    arrays, calls = pick(every, *pair.reads), _CHAIN_BYTES // every["x"][0].nbytes
-    calls = int(np.clip(calls, _FEWEST_CALLS, _MOST_CALLS))
-    runs = {}
-    for who, step in (("ours", pair.ours), ("XLA", pair.xla)):
-        other_calls.check(ranks, step, pair.xla, arrays)
-        runs[who] = _chain(ranks, step, arrays, calls, name == "leaves")
-    if name == "leaves":
-        whole = pick(every, "x")
-        runs["one leaf"] = _chain(ranks, lambda a: car.all_reduce(a["x"], AXIS), whole, calls, True)
-        return programs.race(runs, rounds, 2, calls * _LEAF_TRIPS)
-    return programs.race(runs, rounds, _RUNS, calls)
+    units = calls * (_LEAF_TRIPS if is_pytree else 1)
+    return Program(mapped, None, units, state=state, shown=lambda s: s[2], tolerance=0.02, **how)
 
 
-def _as_rank(options: argparse.Namespace) -> None:
-    launcher.join()
-    ranks = Ranks.choose()
-    with ranks.connect():
-        for name in options.calls:
-            for rows in sorted({-(-m // ranks.world) * ranks.world for m in options.rows}):
-                if name == "leaves" and rows * _COLUMNS * 2 > other_calls.LEAVES * _MOST_LEAF_BYTES:
-                    continue
-                case = {"call": name, "world": ranks.world, "rows": rows}
-                case |= {"times": measure(ranks, name, rows, options.rounds)}
-                print(_ANSWER + json.dumps(case | {"card": machine.describe()["card"]}), flush=True)
+def _against_nccl(strategy: str, case: Case, site: Site) -> Contenders:
+    by_nccl = rivals.summing_by(NCCL, site)
+    if case.pattern in _ALL_REDUCES:
+        work = workload(case)
+        return {
+            NCCL: chain(site, work, unfused(work), 20, **by_nccl),
+            _OURS: chain(site, work, fused(work, strategy), 20),
+        }
+    pair = PAIRS[case.pattern]
+    arrays = other_calls.inputs(case.world, case.rows, case.columns, pair.reads)
+    ours = functools.partial(pair.ours, strategy=strategy)
+    return {
+        NCCL: _in_a_row(site, case, pair.xla, arrays, like=None, **by_nccl),
+        _OURS: _in_a_row(site, case, ours, arrays, like=NCCL),
+    }
 
 
-def _report(cases: list[dict[str, Any]]) -> None:
-    lines, ratios = [], dict[str, list[float]]()
-    for case in cases:
-        times = {who: programs.Time(*time) for who, time in case["times"].items()}
-        ours = times.pop("ours")
-        for who, time in times.items():
-            ratios.setdefault(f"{case['call']} / {who}", []).append(ours.us / time.us)
-        size = case["rows"] * _COLUMNS * 2 >> 10
-        lines.append(
-            [case["call"], case["world"], size, ours, times["XLA"], times.get("one leaf", "")]
-        )
-    print(f"us a call ± spread, in bfloat16, on {cases[0]['card']}")
-    print(_text.table(["call", "W", "KiB", "ours", "XLA", "one leaf"], lines))
-    for name, each in ratios.items():
-        mean = statistics.geometric_mean(each)
-        print(f"{name}: geometric mean {mean:.2f}, at worst {max(each):.2f}")
+def _against_xla_kernels(case: Case, site: Site) -> Contenders:
+    work, by_xla = workload(case), rivals.summing_by(XLA_KERNELS, site)
+    return {
+        XLA_KERNELS: chain(site, work, unfused(work), 20, **by_xla),
+        _OURS: chain(site, work, fused(work), 20),
+        # Before JAX 0.12, XLA's kernels cannot be in a CUDA graph.
+        "ours, with no graph": chain(site, work, fused(work), 20, options=NO_COMMAND_BUFFERS),
+    }
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    words = sys.argv[1:] if argv is None else argv
-    parser = programs.parser("collectives", __doc__, (2, 32, 512, 4096))
-    parser.add_argument("--worlds", nargs="+", type=arguments.positive, default=(2, 4))
-    parser.add_argument("--calls", nargs="+", choices=other_calls.PAIRS, default=other_calls.PAIRS)
-    parser.add_argument("--nccl", type=Path, metavar="FILE", help="2.30 or later, to share a GPU")
-    parser.add_argument("--timeout", type=float, default=300, help="seconds for each world")
-    options = parser.parse_args(words)
-    options.rows = [1] if options.tiny else options.rows
-    if launcher.PROCESS_VARIABLE in os.environ:
-        _as_rank(options)
-        return 0
-    try:
-        processes.check_worlds(options.worlds, options.nccl)
-    except ValueError as error:
-        parser.error(str(error))
-    cases, failed = [], False
-    for world in options.worlds:
-        command = [sys.executable, "-m", "benchmarks.collectives", *words]
-        done = processes.run(command, world, options.nccl, options.timeout)
-        answers = (line for line in done[0].stdout.splitlines() if line.startswith(_ANSWER))
-        cases += [json.loads(line.removeprefix(_ANSWER)) for line in answers]
-        if any(result.returncode for result in done):
-            print(launcher.transcript(done), file=sys.stderr)
-            failed = True
-        if options.json:
-            options.json.write_text(json.dumps({"version": 1, "cases": cases}, indent=1) + "\n")
-    if cases:
-        _report(cases)
-    if shared := [*filter(processes.share_gpus, options.worlds)]:
-        print(f"For W in {shared}, ranks share a GPU under MPS, and no link is timed.")
-    return int(failed)
+def _repeated(arrays: Arrays) -> Arrays:
+    """As mirrored ranks need them: every rank's every row repeats a few values."""
+    return {
+        name: np.broadcast_to(np.resize(a.ravel()[:_PERIOD], a.shape[-1]), a.shape)
+        for name, a in arrays.items()
+    }
 
 
-if __name__ == "__main__":
-    sys.exit(main())
+class _MirroredWork(Workload):
+    def own(self) -> Arrays:
+        return _repeated(super().own())
+
+
+def _on_the_link(strategy: str, case: Case, site: Site) -> Contenders:
+    halves = 2 if case.pattern in _ALL_REDUCES else 1
+    least = link.Link(*site.options.link).us(halves * _nbytes(case) * (1 - 1 / case.world))
+    found: Contenders = {_LINK: Stated(least, "calculated")}
+    if case.pattern in _ALL_REDUCES:
+        work = _MirroredWork(**vars(workload(case)))
+        return found | {_OURS: chain(site, work, fused(work, strategy))}
+    pair, on_one = PAIRS[case.pattern], Ranks(case.world)
+    arrays, small = (
+        _repeated(other_calls.inputs(case.world, rows, case.columns, pair.reads))
+        for rows in (case.rows, case.world)
+    )
+    wanted = jax.jit(on_one.map(lambda own, _: pair.xla(own)))(on_one.put(small), None)
+    row = np.asarray(jax.tree.leaves(wanted)[0][0, 0], np.float32)
+    ours = functools.partial(pair.ours, strategy=strategy)
+    return found | {_OURS: _in_a_row(site, case, ours, arrays, like=row)}
+
+
+def _beside_published(case: Case, site: Site) -> Contenders:
+    found = _on_the_link("deterministic", case, site)
+    if us := rivals.published("h100_sxm", case.world, nccl=False).get(_nbytes(case)):
+        found["the best published"] = Stated(us, "published")
+    return found
+
+
+# At 8,192 columns, 256 rows are 4 MiB.
+BENCHMARKS = {
+    "xla_kernels": Benchmark(
+        "The fused call against XLA's own all-reduce kernels and its norm, from 8 KiB to 2 MiB.",
+        Devices(),
+        grid(["norm"], (2, 4), (1, 4, 16, 64, 256), [4096])
+        # Eight ranks' blocks of XLA's kernel for longer messages may not fit on one GPU.
+        + grid(["norm"], [8], (1, 4, 16, 64), [4096]),
+        _against_xla_kernels,
+        (XLA_KERNELS,),
+    ),
+    "short": Benchmark(
+        "The other collectives against NCCL's and XLA's norm, from 32 KiB to 2 MiB.",
+        Processes(),
+        grid((*_HALVES, "sharded_rms_norm", "leaves"), [4], (4, 32, 256), [4096]),
+        functools.partial(_against_nccl, "auto"),
+        (NCCL,),
+    ),
+    "long": Benchmark(
+        "Our kernels against NCCL's and XLA's norm, on as many multiprocessors, from 4 to 256 MiB.",
+        Processes(even=True),
+        grid((*_ALL_REDUCES, *_HALVES), (2, 4, 8), (256, 2048, 16384), [8192]),
+        functools.partial(_against_nccl, "two_shot"),
+        (NCCL,),
+        goal=8,
+        targets=(Target(NCCL, 0.85, 1.0),),
+    ),
+    "link": Benchmark(
+        "A check of the simulated link: the plain all-reduce against the link's own time, and "
+        "against the best published time on H100s.",
+        Mirrored(),
+        grid(["sum"], (2, 4, 8), (1, 8, 64, 512, 2048), [4096]),
+        _beside_published,
+        (_LINK, "the best published"),
+        floor=_LINK,
+    ),
+    "long_on_link": Benchmark(
+        "Our kernels on 24 multiprocessors against the link's own time, from 16 to 256 MiB.",
+        Mirrored(multiprocessors=24),
+        grid((*_ALL_REDUCES, *_HALVES), (2, 4, 8), (1024, 4096, 16384), [8192]),
+        functools.partial(_on_the_link, "two_shot"),
+        (_LINK,),
+        goal=10,
+        targets=(Target(_LINK, 1.2),),
+        floor=_LINK,
+    ),
+}

@@ -1,22 +1,20 @@
 """Fits the cost model's constants to the published timings in data/, and prints them.
 
-    python benchmarks/fit_cost_model.py
+    python -m benchmarks.fit_cost_model
 
-The output is the FITTED table of jax_custom_ar/_cost_model.py, then the model's error.
+The output is the FITTED table of jax_custom_ar/_planner/_cost_model.py, then the model's error.
 """
 
-import csv
 import statistics
 from collections import defaultdict
-from pathlib import Path
 
 import numpy as np
 
+from benchmarks import rivals
 from jax_custom_ar._planner._cost_model import Line, predict_us
 from jax_custom_ar._planner._exchanges import EXCHANGES
 from jax_custom_ar._planner._topology import Topology
 
-DATA = Path(__file__).parent / "data" / "published_allreduce_us.csv"
 SYSTEMS = {"hopper": ("h100_sxm", "h200_sxm"), "blackwell": ("b200_sxm",)}
 CARDS = {"hopper": "H100", "blackwell": "B200"}
 WORLDS = (2, 4, 8)
@@ -35,13 +33,8 @@ Points = list[tuple[int, float]]
 
 def published(family: str, world: int, *, nccl: bool) -> Points:
     """(bytes, µs) on each system of the family: NCCL's time, or the best custom kernel's."""
-    times = defaultdict(list)
-    with DATA.open(newline="") as file:
-        for row in csv.DictReader(file):
-            wanted = row["system"] in SYSTEMS[family] and int(row["world"]) == world
-            if wanted and row["source"].startswith("nccl") == nccl:
-                times[row["system"], int(row["bytes"])].append(float(row["us"]))
-    return [(size, min(us)) for (_, size), us in times.items() if nccl or size <= CUSTOM_UP_TO]
+    each = (rivals.published(system, world, nccl=nccl).items() for system in SYSTEMS[family])
+    return [point for points in each for point in points if nccl or point[0] <= CUSTOM_UP_TO]
 
 
 def fit_line(exchange: str, world: int, points: Points) -> Line:

@@ -10,7 +10,7 @@ import jax
 import jaxlib
 import numpy as np
 
-from jax_custom_ar._measure.chains import NO_COMMAND_BUFFERS, Contender, links_for
+from jax_custom_ar._measure.chains import NO_COMMAND_BUFFERS, Chain, links_for
 from jax_custom_ar._measure.workloads import Arrays, Fetched, Workload, WrongResult
 
 _SOURCE = pathlib.Path(__file__).with_name("empty_kernel.cc")
@@ -29,7 +29,7 @@ def moved_bytes(work: Workload) -> int:
     return int(work.rows * work.columns * (6 + output))
 
 
-def device_copy(like: Workload, links: int) -> Contender:
+def device_copy(like: Workload, links: int) -> Chain:
     """A kernel that reads and writes as many bytes as `like`, rounded to whole rows."""
     work = Workload("sum", 1, round(moved_bytes(like) / (4 * like.columns)), like.columns)
 
@@ -39,7 +39,7 @@ def device_copy(like: Workload, links: int) -> Contender:
     def check(results: Fetched) -> float:
         return _identical(results["copy"][0][::61], -work.own()["x"][0, ::61])
 
-    return Contender(work, step, links_for(work, links), check=check)
+    return Chain(work, step, links_for(work, links), check=check)
 
 
 @functools.cache
@@ -61,7 +61,7 @@ def _register_empty_kernel() -> None:
     jax.ffi.register_ffi_target(_TARGET, handler, platform="CUDA" if on_gpu else "cpu")
 
 
-def empty_kernel(work: Workload, links: int) -> Contender:
+def empty_kernel(work: Workload, links: int) -> Chain:
     """An FFI call with the operands and results of a fused norm, which does nothing."""
 
     def step(own: Arrays, common: Arrays) -> Arrays:
@@ -75,4 +75,4 @@ def empty_kernel(work: Workload, links: int) -> Contender:
     def check(results: Fetched) -> float:
         return _identical(results["residual"][0], work.carried()["residual"][0])
 
-    return Contender(work, step, links, NO_COMMAND_BUFFERS, check=check)
+    return Chain(work, step, links, NO_COMMAND_BUFFERS, check=check, host_clock=True)

@@ -50,6 +50,7 @@ _CHEAP = (
     "tests/rules/test_lowering.py",
 )
 _SLOW = (
+    "tests/benchmarks/",
     "tests/call/test_properties.py",
     "tests/cli/test_certify.py",
     "tests/cli/test_cli_kernels.py",
@@ -61,8 +62,6 @@ _SLOW = (
     "tests/ffi/test_soak.py",
     "tests/project/test_docs.py::test_the_examples_run_in_order",
     "tests/project/test_example_model.py",
-    "tests/project/test_plain_jit_benchmark.py",
-    "tests/project/test_survey.py",
     "tests/rules/test_stored_programs.py",
 )
 _QUICK_SHARE = {"plain": 1 / 16, "emulated": 1 / 6, "cuda": 1 / 6}

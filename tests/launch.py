@@ -127,8 +127,8 @@ def join(**options):
     )
 
 
-def _xla_flags(processes, mps):
-    flags = os.environ.get("XLA_FLAGS", "").split()
+def _xla_flags(processes, mps, more):
+    flags = [*more, *os.environ.get("XLA_FLAGS", "").split()]
     if processes:
         # Sharded autotuning would wait for the processes that sit a test out.
         flags.append("--xla_gpu_shard_autotuning=false")
@@ -144,7 +144,9 @@ def _kill(child):
     child.wait()
 
 
-def launch(command, *, processes=0, devices=0, mps=False, timeout=600, grace=10, variables=None):
+def launch(
+    command, *, processes=0, devices=0, mps=False, timeout=600, grace=10, variables=None, flags=()
+):
     """Runs `command` and returns a `CompletedProcess` for each copy, with stderr in its stdout.
 
     Args:
@@ -154,6 +156,7 @@ def launch(command, *, processes=0, devices=0, mps=False, timeout=600, grace=10,
       timeout: seconds after which all copies are killed. Their return code is then `TIMED_OUT`.
       grace: seconds that the others get once a copy has failed. None is until `timeout`.
       variables: more environment variables.
+      flags: more of XLA's.
     """
     with contextlib.ExitStack() as cleanup:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="ranks")))
@@ -166,7 +169,7 @@ def launch(command, *, processes=0, devices=0, mps=False, timeout=600, grace=10,
             shared |= many_devices.build(folder, find_gpus()[1], devices)
         if mps:
             shared |= cleanup.enter_context(private_mps())
-        shared["XLA_FLAGS"] = _xla_flags(processes, mps)
+        shared["XLA_FLAGS"] = _xla_flags(processes, mps, flags)
         children = []
         for index, own in enumerate(process_variables(processes) if processes else [{}]):
             with (folder / f"{index}.log").open("w") as log:

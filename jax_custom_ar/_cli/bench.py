@@ -8,10 +8,10 @@ import sys
 import jax
 
 import jax_custom_ar as car
-from jax_custom_ar._cli import arguments, report
-from jax_custom_ar._measure import machine, sweep, timing
+from jax_custom_ar._cli import arguments
+from jax_custom_ar._measure import machine, report, sweep, timing
 from jax_custom_ar._measure.ranks import Ranks
-from jax_custom_ar._measure.results import DTYPES, Report, Result
+from jax_custom_ar._measure.results import DTYPES, Report, Setting
 from jax_custom_ar._measure.workloads import QUANTS, Workload
 from jax_custom_ar._planner._exchanges import STRATEGIES
 
@@ -76,19 +76,6 @@ def _baselines(ranks: Ranks, connection: car.Connection, chosen: list[str] | Non
     return chosen
 
 
-def _record(outcome: timing.Outcome, connection: car.Connection, into: Report) -> None:
-    ranks, work = outcome.race.ranks, outcome.race.work
-    case = {k: getattr(work, k) for k in ("pattern", "dtype", "world", "rows", "columns")}
-    case |= {"mode": ranks.mode, "link": connection.topology.link}
-    case["shared_gpu"] = ranks.share_a_gpu(connection)
-    for name in outcome.race.contenders:
-        if t := outcome.timings.get(name):
-            fields = case | {k: v for k, v in vars(t).items() if k != "launches"}
-            into.results.append(Result(contender=name, baseline=name in sweep.BASELINES, **fields))
-        else:
-            into.failures.append(f"{name} on {work}: {outcome.failures[name]}")
-
-
 def _progress(line: str) -> None:
     if jax.process_index() == 0:
         print(line, file=sys.stderr, flush=True)
@@ -105,8 +92,8 @@ def measure(options: argparse.Namespace) -> Report:
             races = [sweep.race(ranks, work, options.strategies, baselines) for work in works]
             for outcome in timing.measure(races, options.rounds):
                 connection.check()
-                _record(outcome, connection, found)
-                _progress(f"[{next(numbers)}/{total}] {outcome.race.work}")
+                found.add(outcome, Setting(*ranks.setting(connection)), sweep.BASELINES)
+                _progress(f"[{next(numbers)}/{total}] {outcome.race.case}")
                 if jax.process_index() == 0:
                     found.save(options.json)
     return found

@@ -134,7 +134,7 @@ def run(options: argparse.Namespace) -> int:
     ranks = Ranks.choose(options.world)
     problems, bad_variables = _installation(), _environment()
     # A process that stopped here alone would leave the others waiting in `connect`.
-    for process, theirs in ranks.meeting(_TIMEOUT).exchange(bad_variables).items():
+    for process, theirs in ranks.rendezvous(_TIMEOUT).exchange(bad_variables).items():
         if process != jax.process_index():
             bad_variables += [f"in process {process}, {problem}" for problem in theirs]
     problems += bad_variables

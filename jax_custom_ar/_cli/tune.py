@@ -12,7 +12,7 @@ import jax_custom_ar as car
 from jax_custom_ar._base import _config, _text
 from jax_custom_ar._cli import arguments
 from jax_custom_ar._measure import nccl, sweep, timing
-from jax_custom_ar._measure.chains import Contender
+from jax_custom_ar._measure.chains import Chain
 from jax_custom_ar._measure.ranks import Ranks
 from jax_custom_ar._measure.workloads import Workload, fused
 from jax_custom_ar._planner._exchanges import EXCHANGES, NAMED
@@ -47,19 +47,19 @@ def _exchanges(ranks: Ranks, connection: car.Connection, chosen: list[str] | Non
 def _measure(ranks: Ranks, connection: car.Connection, options: argparse.Namespace) -> Timings:
     exchanges = _exchanges(ranks, connection, options.exchanges)
 
-    def contender(work: Workload, exchange: str) -> Contender:
+    def contender(work: Workload, exchange: str) -> Chain:
         strategy, topology = _STRATEGY_OF[exchange], sweep.favouring(exchange, connection.topology)
         links, lossy = sweep.links(ranks, work, 32), EXCHANGES[exchange].bits == "lossy"
         recorded = nccl.IN_COMMAND_BUFFERS if exchange == "psum" and nccl.shares_gpu() else {}
         step = fused(work, strategy)
-        return Contender(work, step, links, recorded, lossy=lossy, topology=topology)
+        return Chain(work, step, links, recorded, lossy=lossy, topology=topology)
 
     works = [Workload("norm", ranks.world, m, options.columns) for m in sorted(set(options.rows))]
-    races = [timing.Race(ranks, {e: contender(work, e) for e in exchanges}) for work in works]
+    races = [timing.Race(ranks, w.case, {e: contender(w, e) for e in exchanges}) for w in works]
     timings: Timings = collections.defaultdict(dict)
     for number, outcome in enumerate(timing.measure(races, options.rounds), 1):
         connection.check()
-        nbytes = outcome.race.work.nbytes
+        nbytes = works[number - 1].nbytes
         for exchange, failure in outcome.failures.items():
             raise RuntimeError(f"no table was written: {exchange} at {nbytes} bytes: {failure}")
         for exchange, measured in outcome.timings.items():
@@ -74,7 +74,7 @@ def _measure(ranks: Ranks, connection: car.Connection, options: argparse.Namespa
 
 def _slowest(ranks: Ranks, timings: Timings) -> Timings:
     """A call is done when its slowest rank is. Every process gets the same figures."""
-    everyone = ranks.meeting().exchange(timings).values()
+    everyone = ranks.rendezvous().exchange(timings).values()
     return {
         exchange: {size: max(other[exchange][str(size)] for other in everyone) for size in ladder}
         for exchange, ladder in timings.items()
@@ -92,7 +92,7 @@ def _check_times(timings: Timings) -> None:
 
 
 def _all_agree(ranks: Ranks, what: str, mine: object, problem: str | None = None) -> None:
-    answers = ranks.meeting().exchange([problem, mine])
+    answers = ranks.rendezvous().exchange([problem, mine])
     for process, (theirs, _) in answers.items():
         if theirs:
             raise ValueError(f"in process {process}, {theirs}" if len(answers) > 1 else theirs)

@@ -1,12 +1,9 @@
 """Chains of dependent calls, unrolled in one program so that XLA captures them as a CUDA graph."""
 
-import collections
 import contextlib
 import dataclasses
-import os
 import re
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Executor
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import jax
@@ -15,8 +12,9 @@ import numpy as np
 from jax import lax
 
 from jax_custom_ar import Topology, declare_topology
-from jax_custom_ar._base import _native
+from jax_custom_ar._measure import clocks
 from jax_custom_ar._measure.ranks import Ranks
+from jax_custom_ar._measure.timing import Runner
 from jax_custom_ar._measure.workloads import Arrays, Fetched, Step, Workload, WrongResult
 
 # XLA makes a graph of five commands or more.
@@ -25,32 +23,47 @@ NO_COMMAND_BUFFERS = {"xla_gpu_enable_command_buffer": ""}
 
 # The end of a custom call's description, as in "all_reduce(bfloat16[1,64]) by two_shot".
 _EXCHANGE = re.compile(r"\](?:, \w+)?\) by (\w+)")
-_LAUNCH = re.compile(
-    r" (fusion|custom-call|copy|while|sort|(?:all-reduce|all-gather|async)(?:-start)?)\("
-)
+_SAMPLE_SECONDS = 0.004
 
 
 @dataclasses.dataclass(frozen=True)
-class Contender:
-    """One way to do a workload.
+class Chain:
+    """A contender that is one way to do a workload.
 
     Attributes:
       links: how many more calls the long chain has than the short one.
       options: XLA's compiler options.
-      environment: JAX_CUSTOM_AR_* variables that hold while it runs.
       lossy: whether its sum travels as FP8.
       topology: what to plan for, in place of the connection's.
       check: replaces the workload's check, for a step that computes something else.
+      inspect: gets the compiled program's text, and raises if that is not the one meant.
+      host_clock: whether the host's cost of a call counts.
     """
 
     work: Workload
     step: Step
     links: int
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    environment: Mapping[str, str] = dataclasses.field(default_factory=dict)
     lossy: bool = False
     topology: Topology | None = None
     check: Callable[[Fetched], float] | None = None
+    inspect: Callable[[str], None] = lambda text: None
+    host_clock: bool = False
+
+    @property
+    def _inputs(self) -> Workload:
+        """The simplest workload with the same inputs."""
+        return dataclasses.replace(self.work, pattern="norm", keep_norm=False)
+
+    @property
+    def holds(self) -> Mapping[Hashable, float]:
+        return {self._inputs: self.work.nbytes * self.work.world}
+
+    def trace(self, ranks: Ranks, shared: dict[Hashable, Any]) -> "Chains":
+        key = ranks, self._inputs
+        if key not in shared:
+            shared[key] = ranks.put(self.work.own()), ranks.put(self.work.common(), common=True)
+        return Chains(ranks, self, shared[key])
 
 
 def links_for(work: Workload, most: int) -> int:
@@ -58,10 +71,9 @@ def links_for(work: Workload, most: int) -> int:
     return min(most, max(4, (256 << 20) // (work.nbytes * work.world)))
 
 
-def launches(compiled: jax.stages.Compiled) -> collections.Counter[str]:
-    """How many instructions of each kind launch work, in the program's entry computation."""
-    entry = (compiled.as_text() or "").partition("\nENTRY ")[2].partition("\n}")[0]
-    return collections.Counter(m[1] for line in entry.splitlines() if (m := _LAUNCH.search(line)))
+def exchange_in(text: str) -> str | None:
+    """The exchange that our kernels run, as a compiled program describes it."""
+    return next((name for name in _EXCHANGE.findall(text) if name != "none"), None)
 
 
 def _fresh(x: jax.Array) -> jax.Array:
@@ -69,7 +81,7 @@ def _fresh(x: jax.Array) -> jax.Array:
     return lax.optimization_barrier(jnp.maximum(x, -1000))
 
 
-def producer(like: Contender) -> Contender:
+def _producer(like: Chain) -> Chain:
     """Only the kernel that gives an in-place contender a fresh input, whose time is not its own."""
 
     def check(results: Fetched) -> float:
@@ -79,7 +91,8 @@ def producer(like: Contender) -> Contender:
         return 0.0
 
     work = dataclasses.replace(like.work, pattern="sum")
-    return Contender(work, lambda own, _: {"x": _fresh(own["x"])}, like.links, check=check)
+    options: Arrays = {"check": check, "host_clock": like.host_clock}
+    return Chain(work, lambda own, _: {"x": _fresh(own["x"])}, like.links, **options)
 
 
 def _link(ranks: Ranks, step: Step, in_place: bool) -> Callable[..., Any]:
@@ -116,81 +129,70 @@ def _chain(link: Callable[..., Any], carries: tuple[str, ...], length: int) -> A
     return jax.jit(chain, donate_argnums=0, keep_unused=True)
 
 
-class Chains:
-    """A contender's short and long chain. They compile in `pool`, and run on one donated state."""
+class Chains(Runner):
+    """A contender's short and long chain, which run on one donated state."""
 
-    def __init__(
-        self, ranks: Ranks, contender: Contender, inputs: tuple[Arrays, Arrays], pool: Executor
-    ) -> None:
+    def __init__(self, ranks: Ranks, contender: Chain, inputs: tuple[Arrays, Arrays]) -> None:
         self.ranks, self.contender, self._inputs = ranks, contender, inputs
         self._carried = contender.work.carried()
-        link = _link(ranks, contender.step, in_place=False)
-        sharding = inputs[0]["x"].sharding
+        link, x = _link(ranks, contender.step, in_place=False), inputs[0]["x"]
 
         def abstract(a: Any) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding)
+            return jax.ShapeDtypeStruct((len(x), *a.shape[1:]), a.dtype, sharding=x.sharding)
 
-        results = jax.eval_shape(link, *inputs, jax.tree.map(abstract, self._carried))[2]
-        self._types = jax.eval_shape(_storable, results)
-        state = jax.tree.map(abstract, (self._types, np.zeros(ranks.world, np.float32)))
-        topology = contender.topology
+        topology, carries = contender.topology, tuple(self._carried)
         with declare_topology(topology) if topology else contextlib.nullcontext():
+            results = jax.eval_shape(link, *inputs, jax.tree.map(abstract, self._carried))[2]
+            self._types = jax.eval_shape(_storable, results)
+            state = jax.tree.map(abstract, (self._types, np.zeros(1, np.float32)))
             # XLA's all-reduce overwrites its input, and would copy an x that is needed again.
-            self.in_place = ranks.mesh is not None and "stablehlo.all_reduce" in (
-                _chain(link, tuple(self._carried), 1).lower(state, *inputs).as_text()
+            in_place = ranks.mesh is not None and "stablehlo.all_reduce" in (
+                _chain(link, carries, 1).lower(state, *inputs).as_text()
             )
-            if self.in_place:
+            if in_place:
                 link = _link(ranks, contender.step, in_place=True)
-            lowered = [
-                _chain(link, tuple(self._carried), length).lower(state, *inputs)
+            self._lowered = [
+                _chain(link, carries, length).lower(state, *inputs)
                 for length in (SHORT, SHORT + contender.links)
             ]
-        self._programs = [pool.submit(low.compile, dict(contender.options)) for low in lowered]
-        self._state: Any = None
+        self.producer = Chains(ranks, _producer(contender), inputs) if in_place else None
 
-    def start(self) -> float:
-        """Checks the short chain's results, warms both chains up, and returns the error."""
-        blank = {k: np.zeros(a.shape, a.dtype) for k, a in self._types.items()}
-        self._state = self.ranks.put((blank | self._carried, np.zeros(self.ranks.world, "f4")))
-        contender = self.contender
-        with self.settings():
-            self.run(long=False)
-            results = {name: self.ranks.fetch(a) for name, a in self._state[0].items()}
-            # Before the check, so that a process whose check fails leaves no peer waiting.
-            self.run(long=True, times=3)
-            self.run(long=False, times=2).block_until_ready()
+    def compile(self) -> None:
+        self._programs = [low.compile(dict(self.contender.options)) for low in self._lowered]
+        text = self._programs[0].as_text() or ""
+        self.exchange = exchange_in(text)
+        self.contender.inspect(text)
+        if self.producer:
+            self.producer.compile()
+
+    def start(self, earlier: Mapping[str, Runner]) -> float:
+        """Checks the short chain's results."""
+        ranks, contender = self.ranks, self.contender
+        blank = {k: np.zeros((ranks.world, *a.shape[1:]), a.dtype) for k, a in self._types.items()}
+        self._state = ranks.put((blank | self._carried, np.zeros(ranks.world, "f4")))
+        self.run(False, 1)
+        results = {name: ranks.fetch(a) for name, a in self._state[0].items()}
+        # All that waits for peers comes before the check, which may fail in one process alone.
+        self.run(True, 3)
+        self.run(False, 2).block_until_ready()
+        least_seconds = contender.links * contender.work.nbytes / 1e12
+        runs = int(np.clip(_SAMPLE_SECONDS / least_seconds, 1, clocks.MOST_RUNS))
+        self._watch = clocks.Stopwatch(self.run, ranks, runs, contender.links, contender.host_clock)
+        if self.producer:
+            self.producer.start({})
         if contender.check:
             return contender.check(results)
         return contender.work.check(results, SHORT, contender.lossy)
 
-    def run(self, long: bool, times: int = 1) -> jax.Array:
+    def run(self, long: bool, times: int) -> jax.Array:
         """Queues a chain. The array is ready when it has run, and valid until the next run."""
-        program = self._programs[long].result()
         for _ in range(times):
-            self._state = program(self._state, *self._inputs)
+            self._state = self._programs[long](self._state, *self._inputs)
         return self._state[1]
 
-    def launches_per_call(self) -> dict[str, float]:
-        short, long = (launches(program.result()) for program in self._programs)
-        return {kind: count / self.contender.links for kind, count in (long - short).items()}
-
-    def exchange(self) -> str | None:
-        """The exchange that our kernels run, as the compiled program describes it."""
-        found = _EXCHANGE.findall(self._programs[0].result().as_text() or "")
-        return next((name for name in found if name != "none"), None)
-
-    @contextlib.contextmanager
-    def settings(self) -> Iterator[None]:
-        """The launch settings are the process's, and are read at each launch or capture."""
-        before = {name: os.environ.get(name) for name in self.contender.environment}
-        os.environ.update(self.contender.environment)
-        try:
-            _native.apply_environment()
-            yield
-        finally:
-            for name, value in before.items():
-                if value is None:
-                    del os.environ[name]
-                else:
-                    os.environ[name] = value
-            _native.apply_environment()
+    def sample(self) -> Mapping[str, float]:
+        found = self._watch.sample()
+        if not self.producer:
+            return found
+        extra = self.producer.sample()
+        return {clock: us - extra.get(clock, min(extra.values())) for clock, us in found.items()}

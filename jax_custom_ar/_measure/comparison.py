@@ -67,7 +67,7 @@ def compare(
             _against_psum(work, first, wanted, lossy)
         except WrongResult as error:
             problems.append(f"{work}: {error}")
-    everyone = ranks.meeting().exchange(digests).values()
+    everyone = ranks.rendezvous().exchange(digests).values()
     for name in digests:
         if len({tuple(digest) for process in everyone for digest in process[name]}) > 1:
             problems.append(f"{name}: the ranks' results differ in their bits")

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import pathlib
 
 FIRST_TO_SHARE = 23000
 SHARING = {
@@ -18,6 +19,16 @@ def version(library: str = "libnccl.so.2") -> int:
     code = ctypes.c_int()
     ctypes.CDLL(library).ncclGetVersion(ctypes.byref(code))
     return code.value
+
+
+def check_can_share(path: pathlib.Path) -> None:
+    try:
+        found = version(str(path.resolve()))
+    except (OSError, AttributeError) as error:
+        raise ValueError(f"--nccl is {path}, which is no libnccl.so.2: {error}") from error
+    if found < FIRST_TO_SHARE:
+        major, minor = divmod(found // 100, 100)
+        raise ValueError(f"--nccl is version {major}.{minor}; ranks can share a GPU from 2.30 on")
 
 
 def share_gpu() -> None:

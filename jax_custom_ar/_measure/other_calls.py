@@ -1,6 +1,6 @@
 """The calls that are not an all-reduce of one array, each beside its spelling in `lax`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +10,7 @@ from jax import lax
 
 import jax_custom_ar as car
 from jax_custom_ar._measure.ranks import AXIS, Ranks
-from jax_custom_ar._measure.workloads import WrongResult, relative_error
+from jax_custom_ar._measure.workloads import WrongResult, gaussian, relative_error
 
 LEAVES = 64
 _TOLERANCE = 0.02
@@ -25,22 +25,21 @@ class Pair(NamedTuple):
     xla: Step
 
 
-def inputs(world: int, rows: int, columns: int) -> dict[str, Any]:
-    """Every rank's arrays, for a message of `rows`, which the ranks can share."""
-    rng = np.random.default_rng(0)
+def inputs(world: int, rows: int, columns: int, names: Iterable[str]) -> dict[str, Any]:
+    """Every rank's arrays of these names, for a message of `rows`, which the ranks can share."""
 
-    def drawn(*shape: int) -> np.ndarray:
-        return rng.standard_normal((world, *shape), np.float32).astype(jnp.bfloat16)
+    def drawn(seed: int, *shape: int) -> np.ndarray:
+        return gaussian((world, *shape), "bfloat16", seed)
 
-    x = drawn(rows, columns)
-    return {
-        "x": x,
-        "share": drawn(rows // world, columns),
-        "residual": drawn(rows // world, columns),
-        "weight": drawn(columns),
-        "leaves": np.array_split(x.reshape(world, -1), LEAVES, axis=1),
-        "heads": [x[..., : columns // 4], x[..., -columns // 16 :]],
+    makers: dict[str, Callable[[], Any]] = {
+        "x": lambda: drawn(1, rows, columns),
+        "share": lambda: drawn(2, rows // world, columns),
+        "residual": lambda: drawn(3, rows // world, columns),
+        "weight": lambda: drawn(4, columns),
+        "leaves": lambda: np.array_split(drawn(1, rows * columns), LEAVES, axis=1),
+        "heads": lambda: [drawn(5, rows, columns // 4), drawn(6, rows, columns // 16)],
     }
+    return {name: makers[name]() for name in names}
 
 
 def _unit(v: jax.Array, total: Callable[[jax.Array], jax.Array] = lambda own: own) -> jax.Array:

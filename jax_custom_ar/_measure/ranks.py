@@ -83,13 +83,17 @@ class Ranks:
         one = self.mesh is None or connection.topology.link == "shared_gpu"
         return one and self.world > 1 and self.device.platform == "gpu"
 
+    def setting(self, connection: car.Connection) -> tuple[str, str, bool]:
+        """The fields of a result's `Setting`."""
+        return self.mode, connection.topology.link, self.share_a_gpu(connection)
+
     def has_psum(self, connection: car.Connection) -> bool:
         """NCCL refuses devices that are the same GPU, unless each has a process and it is new."""
         if self.mesh is None or not self.share_a_gpu(connection):
             return True
         return self.mode == "processes" and nccl.shares_gpu()
 
-    def meeting(self, timeout: float | None = None) -> Rendezvous:
+    def rendezvous(self, timeout: float | None = None) -> Rendezvous:
         """Where the ranks' processes compare notes."""
         processes = range(jax.process_count()) if self.mesh else [jax.process_index()]
         return Rendezvous("commands", processes, timeout or _config.timeout())

@@ -1,13 +1,15 @@
-"""The results of `bench`, and the versioned JSON file that holds them."""
+"""The results of a benchmark, and the versioned JSON file that holds them."""
 
 import dataclasses
 import os
 import pathlib
-from typing import Any, Self
+from collections.abc import Collection
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 
 from jax_custom_ar._base._json_files import FileFormat, field
+from jax_custom_ar._measure.timing import Case, Outcome
 
 DTYPES = ("bfloat16", "float16", "float32")
 _FILE = FileFormat(
@@ -15,15 +17,32 @@ _FILE = FileFormat(
 )
 
 
-@dataclasses.dataclass(frozen=True)
-class Result:
-    """One contender on one shape. `Timing` describes the measured fields.
+def family_of(contender: str) -> str:
+    return contender.partition(":")[0]
+
+
+class Setting(NamedTuple):
+    """How ranks ran.
 
     Attributes:
-      mode: what a rank was: "devices", "processes" or "vmap".
+      mode: what a rank was: "devices", "processes", "vmap", "streams", "mirrored" for one rank
+        whose peers were simulated, or "none".
       link: the group's slowest link.
       shared_gpu: whether the ranks shared a GPU, so that no link was timed.
-      contender: a strategy, or with `baseline` the name of one.
+    """
+
+    mode: str
+    link: str
+    shared_gpu: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """One contender on one case. `Case`, `Setting` and `Timing` describe the other fields.
+
+    Attributes:
+      contender: its name. Several of one family are called "family: setting".
+      baseline: whether the others are held against it.
     """
 
     pattern: str
@@ -43,8 +62,12 @@ class Result:
     error: float
 
     @property
-    def case(self) -> tuple[str, str, int, int, int]:
-        return self.pattern, self.dtype, self.world, self.rows, self.columns
+    def case(self) -> Case:
+        return Case(self.pattern, self.world, self.rows, self.columns, self.dtype)
+
+    @property
+    def family(self) -> str:
+        return family_of(self.contender)
 
     @property
     def nbytes(self) -> int:
@@ -63,6 +86,15 @@ class Report:
     machine: dict[str, Any]
     results: list[Result]
     failures: list[str]
+
+    def add(self, outcome: Outcome, setting: Setting, baselines: Collection[str]) -> None:
+        """`baselines` are families."""
+        case = outcome.race.case
+        for name, timing in outcome.timings.items():
+            fields = case._asdict() | setting._asdict() | vars(timing)
+            baseline = family_of(name) in baselines
+            self.results.append(Result(contender=name, baseline=baseline, **fields))
+        self.failures.extend(f"{name} on {case}: {why}" for name, why in outcome.failures.items())
 
     def save(self, path: str | os.PathLike[str]) -> None:
         pathlib.Path(path).write_text(_FILE.dumps(1, **dataclasses.asdict(self)), encoding="utf-8")

@@ -33,7 +33,7 @@ def busy(value: jax.Array, rounds: Any) -> jax.Array:
 @dataclasses.dataclass(frozen=True)
 class Draw:
     """`kind` is "sum", "norm", "fp8", "halves" for a reduce-scatter and an all-gather, "pair" for a
-    start and its finish, or "matmuls" for a norm with a product on either side."""
+    start and its finish, or "matmuls" for a norm with a matmul on either side."""
 
     strategy: str
     sharded: bool
@@ -90,10 +90,10 @@ class Draw:
             return differs(car.all_reduce_finish(pending, after=-own), signs() * total)
         if self.kind == "matmuls":
             mirror = jnp.eye(columns, dtype=self.dtype)[::-1]
-            between, product = car.matmul_all_reduce_rms_norm(
+            between, after = car.matmul_all_reduce_rms_norm(
                 x, mirror, AXIS, then=mirror, strategy=self.strategy, eps=0.0
             )
-            return differs(product, signs()) | differs(between.residual, signs()[:, ::-1] * total)
+            return differs(after, signs()) | differs(between.residual, signs()[:, ::-1] * total)
         quant = car.FP8(0.5) if self.kind == "fp8" else None
         out: Any = car.all_reduce_rms_norm(
             x, AXIS, strategy=self.strategy, shard_residual=self.sharded, eps=0.0, quant=quant

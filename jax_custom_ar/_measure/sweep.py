@@ -9,7 +9,7 @@ import jax
 
 import jax_custom_ar as car
 from jax_custom_ar._measure import nccl
-from jax_custom_ar._measure.chains import Contender, links_for
+from jax_custom_ar._measure.chains import Chain, links_for
 from jax_custom_ar._measure.ranks import Ranks
 from jax_custom_ar._measure.timing import Race
 from jax_custom_ar._measure.workloads import Workload, fused, unfused
@@ -72,7 +72,7 @@ def links(ranks: Ranks, work: Workload, most: int) -> int:
 
 def race(ranks: Ranks, work: Workload, strategies: Sequence[str], baselines: Sequence[str]) -> Race:
     contenders = {
-        name: Contender(work, fused(work, name), links(ranks, work, 64), lossy=name == "fp8_wire")
+        name: Chain(work, fused(work, name), links(ranks, work, 64), lossy=name == "fp8_wire")
         for name in strategies
     }
     for name in baselines:
@@ -80,5 +80,5 @@ def race(ranks: Ranks, work: Workload, strategies: Sequence[str], baselines: Seq
         options = nccl_options() if name == "nccl" else {}
         if name != "unfused" and nccl.shares_gpu():
             options = options | nccl.IN_COMMAND_BUFFERS
-        contenders[name] = Contender(work, step, links(ranks, work, 20), options)
-    return Race(ranks, contenders)
+        contenders[name] = Chain(work, step, links(ranks, work, 20), options)
+    return Race(ranks, work.case, contenders)

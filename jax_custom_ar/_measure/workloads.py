@@ -14,6 +14,7 @@ from jax import lax
 import jax_custom_ar as car
 from jax_custom_ar._call._quant import Quant
 from jax_custom_ar._measure.ranks import AXIS, Ranks
+from jax_custom_ar._measure.timing import Case
 
 Arrays = dict[str, Any]
 # One rank's call: its own operands and the common ones, to its results.
@@ -76,6 +77,10 @@ class Workload:
         flags = [name for name, value in vars(self).items() if value is True]
         words = [self.pattern, *flags, *{self.source} - {"plain"}]
         return f"{' '.join(words)} {self.dtype}[{self.rows}, {self.columns}] W={self.world}"
+
+    @property
+    def case(self) -> Case:
+        return Case(self.pattern, self.world, self.rows, self.columns, self.dtype)
 
     @property
     def quant(self) -> Quant | None:
@@ -245,15 +250,15 @@ def unfused(work: Workload, strategy: str | None = None) -> Step:
         if work.pattern == "sum":
             return {"sum": x}
         if work.sandwich:
-            x = _xla_norm(x, common["pre_weight"], x.dtype)
+            x = xla_rms_norm(x, common["pre_weight"], x.dtype)
         z = x + own["residual"]
-        y = _xla_norm(z, common["weight"], x.dtype)
+        y = xla_rms_norm(z, common["weight"], x.dtype)
         return {"residual": z} | ({"norm": y} if work.keep_norm else {}) | _xla_quantize(work, y)
 
     return step
 
 
-def _xla_norm(v: jax.Array, weight: jax.Array, dtype: Any) -> jax.Array:
+def xla_rms_norm(v: jax.Array, weight: jax.Array, dtype: Any) -> jax.Array:
     v = v.astype(_F32)
     return (v * lax.rsqrt(jnp.mean(v * v, -1, keepdims=True) + EPS) * weight).astype(dtype)
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from jax_custom_ar._cli import demo, doctor, report
+from jax_custom_ar._cli import demo, doctor
 from jax_custom_ar._cli.main import main
-from jax_custom_ar._measure import sweep, workloads
+from jax_custom_ar._measure import report, sweep, workloads
 from jax_custom_ar._measure.results import Report
 
 SAMPLE = Path(__file__).parents[1] / "data" / "bench_v1.json"
@@ -106,7 +106,7 @@ def test_the_table_gives_bandwidth_and_labelled_ratios(shared):
     results = [dataclasses.replace(ours, us=10), dataclasses.replace(psum, us=40)]
     table = report.table(Report(sample.machine, results, []))
     label = r" \(shared GPU\)" if shared else ""
-    assert re.search(rf"^auto .* 300\.0 +0\.25{label}$", table, re.M)
+    assert re.search(rf"^auto .* 300\.0 +0\.25±[\d.]+{label}$", table, re.M)
     assert (sweep.SHARED_GPU in table) == shared
 
 

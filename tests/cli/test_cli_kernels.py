@@ -10,18 +10,18 @@ from tests import emulator, launch
 
 # Times on a busy CPU are noise, so each process reports the size plus its own index instead.
 PROGRAM = """
-import dataclasses, os, sys
+import os, sys
 import jax
 from tests import emulator, launch
 if launch.PROCESS_VARIABLE in os.environ:
     launch.join()
 emulator.install()
 from jax_custom_ar._cli import main
-from jax_custom_ar._measure import timing
-real, me = timing._Stopwatch.timing, jax.process_index()
-timing._Stopwatch.timing = lambda watch, rounds: dataclasses.replace(
-    real(watch, rounds), us=watch._chains.contender.work.nbytes * (1 + watch.in_place) + me
-)
+from jax_custom_ar._measure import chains
+real, me = chains.Chains.sample, jax.process_index()
+chains.Chains.sample = lambda runner: {
+    clock: runner.contender.work.nbytes + me for clock in real(runner)
+}
 sys.exit(main.main([word.format(me=me) for word in sys.argv[1:]]))
 """
 TUNE = "tune --rows 1 2 --columns 64 --rounds 1 --output"
@@ -59,7 +59,7 @@ def test_tune_leaves_every_process_the_slowest_one_s_table(command, tmp_path):
 
 def test_tune_names_the_cause_of_a_negative_time(command, tmp_path):
     line = f"{TUNE} {tmp_path}/table.json --world 2 --exchanges one_shot"
-    (done,) = command(line, source=PROGRAM.replace(") + me\n", ") - 999\n"))
+    (done,) = command(line, source=PROGRAM.replace("+ me for", "- 999 for"))
     assert done.returncode == 1 and "other work disturbed the GPUs" in done.stdout, done.stdout
     assert not list(tmp_path.iterdir())
 

@@ -34,8 +34,11 @@ class HostCompiler(Compiler):
 
     def compile(self, source, options):
         with tempfile.TemporaryDirectory() as folder:
+            for name, text in self.headers.items():
+                pathlib.Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+                pathlib.Path(folder, name).write_text(text)
             library = pathlib.Path(folder, "kernel.so")
-            command = [*options, f"-I{HERE}", f"-I{ROOT / 'ffi'}", "-xc++", "-", "-o", library]
+            command = [*options, f"-I{folder}", "-xc++", "-", "-o", library]
             done = subprocess.run(command, input=source, capture_output=True, text=True)
             if done.returncode:
                 raise CompilerError(done.stderr)

@@ -1,4 +1,4 @@
-"""The GPU's protocol and quantiser code on the host; docs/protocol.md says what this covers."""
+"""The GPU's protocol and quantiser code on the host. See docs/internals/protocol.md."""
 
 import ctypes
 import os
@@ -101,7 +101,7 @@ def quantise():
 
 
 def recipe(kind, y, scale):
-    """The codes and scales of docs/arithmetic.md, for blocks without NaN. Ties get no leeway."""
+    """As in docs/reference/arithmetic.md, for blocks without NaN. Ties get no leeway."""
     y, gain = f32(y), f32(1) / f32(scale)
     if kind == "FP8":
         return oracle.encode(y * gain, E4M3), None

@@ -1,4 +1,4 @@
-"""Exhaustive spin searches of the exchange protocol; docs/protocol.md says what they cover."""
+"""Exhaustive spin searches of the exchange protocol. See docs/internals/protocol.md."""
 
 import re
 import shutil

@@ -11,7 +11,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_custom_ar as car
-from benchmarks.plain_jit import inputs
+from benchmarks import models as inputs
 from examples import plain as plain_model
 from examples.blocks import Config
 from examples.ranks import Ranks

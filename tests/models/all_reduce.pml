@@ -1,6 +1,6 @@
 /* A run of calls on one workspace, with a process for each block of each rank:
  * kernels/forward.cuh. Nothing orders the processes but the protocol, so any of them may lag by
- * any amount. docs/protocol.md says what this covers, and options.pml what can be set. */
+ * any amount. docs/internals/protocol.md says what this covers, and options.pml what can be set. */
 
 #include "options.pml"
 

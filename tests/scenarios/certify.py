@@ -15,7 +15,7 @@ import jax
 
 from jax_custom_ar._cli import main
 from jax_custom_ar._cli.certify import steps
-from jax_custom_ar._measure import comparison, timing, workloads
+from jax_custom_ar._measure import chains, comparison, workloads
 from tests import emulator, launch
 
 KERNELS, RANKS, CHOSEN = sys.argv[1:4]
@@ -33,7 +33,7 @@ def sabotaged(order, perform=steps.perform):
         INSTALLED.append(True)
         emulator.install()
         # Times on a busy CPU are noise, and may be negative.
-        timing._host_seconds = lambda chains, runs: 1e-3 * (1 + chains.in_place)
+        chains.Chains.sample = lambda runner: {"host": 1.0}
     fault = FAULTS.get(order.name)
     comparison.fused = doubled if fault == "wrong" else workloads.fused
     if jax.process_index() == jax.process_count() - 1:

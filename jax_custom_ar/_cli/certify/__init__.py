@@ -13,10 +13,10 @@ from collections.abc import Callable
 from typing import Any
 
 from jax_custom_ar._base import _compat
-from jax_custom_ar._cli import arguments, report
+from jax_custom_ar._cli import arguments
 from jax_custom_ar._cli.certify import steps
 from jax_custom_ar._cli.certify.worker import Worker
-from jax_custom_ar._measure import sweep
+from jax_custom_ar._measure import report, sweep
 from jax_custom_ar._measure.certificate import FAULTS, OUTCOMES, Certificate, Step, anonymous
 from jax_custom_ar._peers._rendezvous import Rendezvous
 
@@ -46,12 +46,12 @@ def _progress(line: str) -> None:
         print(line, file=sys.stderr, flush=True)
 
 
-def _anonymiser(meeting: Rendezvous) -> Callable[[str], str]:
+def _anonymiser(rendezvous: Rendezvous) -> Callable[[str], str]:
     try:
         user = getpass.getuser()
     except (KeyError, OSError):  # A container's user may have no name.
         user = ""
-    hosts, users = zip(*meeting.exchange([socket.gethostname(), user]).values(), strict=True)
+    hosts, users = zip(*rendezvous.exchange([socket.gethostname(), user]).values(), strict=True)
     return lambda text: anonymous(text, hosts, users)
 
 
@@ -70,16 +70,16 @@ def _cleaned(fields: dict[str, Any], clean: Callable[[str], str]) -> dict[str, A
     return fields
 
 
-def _certify(options: argparse.Namespace, meeting: Rendezvous, log: pathlib.Path) -> Certificate:
-    found, clean, worker = Certificate(options.quick, steps.NAMES), _anonymiser(meeting), None
+def _certify(options: argparse.Namespace, rendezvous: Rendezvous, log: pathlib.Path) -> Certificate:
+    found, clean, worker = Certificate(options.quick, steps.NAMES), _anonymiser(rendezvous), None
     try:
         for number, name in enumerate(steps.NAMES, 1):
             _progress(f"[{number}/{len(steps.NAMES)}] {name}")
-            started, worker = time.monotonic(), worker or Worker(meeting, log, options.limit)
+            started, worker = time.monotonic(), worker or Worker(rendezvous, log, options.limit)
             passed = tuple(step.name for step in found.steps if step.outcome == "passed")
             order = steps.Order(name, options.world, options.quick, passed)
             answer = worker.ask(order, lambda line: _progress(f"  {line}"))
-            outcome, detail = _merged(meeting.exchange([answer.outcome, clean(answer.detail)]))
+            outcome, detail = _merged(rendezvous.exchange([answer.outcome, clean(answer.detail)]))
             found = dataclasses.replace(found, **_cleaned(answer.fields, clean))
             found.steps.append(Step(name, outcome, round(time.monotonic() - started, 1), detail))
             _progress(f"  {outcome} in {found.steps[-1].seconds:.0f} s")
@@ -126,13 +126,13 @@ def _run_steps(options: argparse.Namespace) -> Certificate:
     if options.tuning and options.tuning.resolve() == options.output.resolve():
         raise ValueError(f"--output and --tuning are both {options.output}")
     me, processes, _ = _compat.job()
-    meeting = Rendezvous("certify", range(processes), 2 * options.limit + 60, me)
-    if problem := meeting.exchange(_check_output(options.output))[0]:
+    rendezvous = Rendezvous("certify", range(processes), 2 * options.limit + 60, me)
+    if problem := rendezvous.exchange(_check_output(options.output))[0]:
         raise ValueError(problem)
-    if len({str(v) for v in meeting.exchange([options.world, options.quick]).values()}) > 1:
+    if len({str(v) for v in rendezvous.exchange([options.world, options.quick]).values()}) > 1:
         raise ValueError("the processes differ in --world or --quick; give all the same command")
     with tempfile.TemporaryDirectory() as folder:
-        return _certify(options, meeting, pathlib.Path(folder, "log"))
+        return _certify(options, rendezvous, pathlib.Path(folder, "log"))
 
 
 def run(options: argparse.Namespace) -> int:

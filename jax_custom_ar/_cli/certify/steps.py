@@ -19,7 +19,6 @@ import numpy as np
 
 import jax_custom_ar as car
 from jax_custom_ar._base import _native, _nvrtc
-from jax_custom_ar._call._arguments import pick
 from jax_custom_ar._cli import bench, tune
 from jax_custom_ar._measure import comparison, machine, other_calls, soak, sweep
 from jax_custom_ar._measure.ranks import Ranks
@@ -156,7 +155,7 @@ def _other_calls(order: Order) -> Answer:
     with ranks.connect() as connection:
         before = connection.epochs()
         for shape, (name, pair) in itertools.product(shapes, other_calls.PAIRS.items()):
-            arrays = pick(other_calls.inputs(ranks.world, *shape), *pair.reads)
+            arrays = other_calls.inputs(ranks.world, *shape, pair.reads)
             try:
                 other_calls.check(ranks, partial(pair.ours, strategy="two_shot"), pair.xla, arrays)
             except WrongResult as error:

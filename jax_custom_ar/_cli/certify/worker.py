@@ -45,14 +45,14 @@ def _serve(pipe: Connection, log: pathlib.Path, job: dict[str, Any]) -> None:
         pipe.send(answer)
 
 
-def _new_job(meeting: Rendezvous) -> dict[str, Any]:
+def _new_job(rendezvous: Rendezvous) -> dict[str, Any]:
     """The workers form a job like their parents', at a port of its own."""
     index, processes, coordinator = _compat.job()
     if coordinator is None:
         return {}
     with socket.socket() as probe:
         probe.bind(("", 0))
-        port = meeting.exchange(probe.getsockname()[1])[0]
+        port = rendezvous.exchange(probe.getsockname()[1])[0]
     host = coordinator.rpartition(":")[0]
     visible = jax.config.values["jax_cuda_visible_devices"]
     return {
@@ -68,11 +68,11 @@ def _new_job(meeting: Rendezvous) -> dict[str, Any]:
 class Worker:
     """Every process of the job starts one together. A step may take `limit` seconds."""
 
-    def __init__(self, meeting: Rendezvous, log: pathlib.Path, limit: float) -> None:
+    def __init__(self, rendezvous: Rendezvous, log: pathlib.Path, limit: float) -> None:
         self._log, self._limit = log, limit
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
-        arguments = theirs, log, _new_job(meeting)
+        arguments = theirs, log, _new_job(rendezvous)
         self._process = context.Process(target=_serve, args=arguments, daemon=True)
         self._process.start()
         theirs.close()

@@ -1,1 +1,0 @@
-"""Every option of the fused call against the plain one."""

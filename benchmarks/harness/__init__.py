@@ -1,0 +1,1 @@
+"""What every benchmark shares, beside the timing loop and the reports of the package."""

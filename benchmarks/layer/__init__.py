@@ -1,1 +1,0 @@
-"""Whole decode layers, with and without an exchange and its link."""

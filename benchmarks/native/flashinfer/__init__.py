@@ -1,0 +1,1 @@
+"""FlashInfer's kernels and ours, in one program."""
