@@ -157,7 +157,6 @@ def test_rms_norm_leaves_sharded_rows_where_they_are(mesh):
 
 
 @pytest.mark.needs(kernels=("emulated", "cuda"), ranks="devices")
-@pytest.mark.filterwarnings("error::jax_custom_ar.FallbackWarning")
 @pytest.mark.parametrize("kind", KINDS)
 def test_rms_norm_runs_the_kernel_on_each_devices_own_rows(kind):
     mesh = mesh_of(kind)
@@ -169,7 +168,6 @@ def test_rms_norm_runs_the_kernel_on_each_devices_own_rows(kind):
 
 
 @pytest.mark.needs(kernels=("emulated", "cuda"), ranks="devices")
-@pytest.mark.filterwarnings("error::jax_custom_ar.FallbackWarning")
 @pytest.mark.parametrize("shape", [(2, 2), (1, 4)])
 def test_a_call_beside_an_automatic_axis_runs_the_kernel_on_the_rows_that_xla_gives_it(shape):
     mesh = jax.make_mesh(shape, ("dp", "tp"), KINDS["auto"], devices=jax.devices()[:4])

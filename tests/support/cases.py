@@ -7,6 +7,7 @@ import itertools
 import math
 import random
 import re
+import warnings
 import zlib
 
 import jax
@@ -254,13 +255,17 @@ class Case:
         return total.reshape(self.shape).astype(parts.dtype)
 
 
+def _may_lack_multicast(case, group):
+    """Only several GPUs may. On one, unicast stands in for it."""
+    several = len({gpu.uuid for gpu in group.connection.gpus}) > 1
+    return case.via in MULTICAST and several and not group.connection.topology.multicast
+
+
 def _assert_lowered_to_kernel(case, group, text):
     if case.world == 1 or case.via == "xla":
         assert "@jax_custom_ar" in text or not case.norm, "the epilogue is not our kernel"
-    elif case.via in EXCHANGES:
-        one_gpu = len({gpu.uuid for gpu in group.connection.gpus}) == 1
-        if case.via not in MULTICAST or one_gpu or group.connection.topology.multicast:
-            assert f'exchange = "{case.via}"' in text, f"it fell back: {group.connection.topology}"
+    elif case.via in EXCHANGES and not _may_lack_multicast(case, group):
+        assert f'exchange = "{case.via}"' in text, f"it fell back: {group.connection.topology}"
 
 
 def run(case, group, x, operands, launches=1):
@@ -283,6 +288,8 @@ def run(case, group, x, operands, launches=1):
     plain = group.way.kernels == "plain"
     arguments = group.put([x, own], [replicated])
     declare = plain and case.islands
+    if _may_lack_multicast(case, group):
+        warnings.filterwarnings("ignore", ".*has no multicast")  # pytest undoes this
     with car.declare_topology(case.topology) if declare else contextlib.nullcontext():
         lowered = group.jit(fn).lower(*arguments)
     empty = math.prod(case.shape) == 0
