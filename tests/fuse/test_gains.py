@@ -1,5 +1,6 @@
 """By default `fuse` takes no sum where that could be slower, and adds no exchange."""
 
+import re
 import warnings
 
 import jax
@@ -94,7 +95,11 @@ def test_a_program_of_long_messages_is_lowered_as_it_was(way, outside):
         fn, args = model(way, lambda *a: scanned(*a).sum()), stand_ins(1 << 19)
         with pytest.warns(car.NothingFusedWarning, match="16,384 KiB, .* only up to"):
             fused = cuda_text(outside(car.fuse(fn)), *args)
-        assert fused == cuda_text(outside(fn), *args)
+        texts = [fused, cuda_text(outside(fn), *args)]
+        if outside is jax.grad and jax.__version_info__ >= (0, 12):
+            # Through any JVP rule, it adds the two cotangents of `x * y` in the other order.
+            texts = [sorted(re.sub(r"%\d+", "%", text).splitlines()) for text in texts]
+        assert texts[0] == texts[1]
         assert len(car.fuse(fn, strategy="two_shot").report(*args).fused) == 1
 
 
