@@ -12,13 +12,13 @@ constexpr float kFp8Scale = 0.02f;
 
 // One rank's bfloat16 tensors.
 struct Tensors {
-  char *x, *residual, *weight, *scale, *out_residual, *out, *out_scales;
+  char *x, *residual, *weight, *scale, *out_residual, *out;
   char* spare;  // with `out`, it takes turns as the x of our calls in place
 };
 
 struct Case {
   std::string exchange;  // ours: one_shot, two_shot or none
-  std::string pattern;   // norm, fp8 or nvfp4; with no exchange, also in_place or no_residual
+  std::string pattern;   // norm or fp8; with no exchange, also in_place or no_residual
   int world, rows, columns;
   std::string rivals;  // the strategies that FlashInfer may use: any, or two_shot
   std::vector<Tensors> ranks;

@@ -1,7 +1,6 @@
 // Times both libraries the same way: a stream and a CUDA graph of chained calls for each rank.
 // A request's one word says which strategies FlashInfer may use: see contender.h.
 #include <cuda_bf16.h>
-#include <cuda_fp4.h>
 #include <cuda_fp8.h>
 #include <unistd.h>
 
@@ -50,20 +49,11 @@ Row read_result(const Case& c, const Tensors& t, size_t row) {
     out.values.push_back(value);
     out.slack.push_back(std::abs(value) * relative + absolute);
   };
-  if (c.pattern != "fp8" && c.pattern != "nvfp4") {
+  if (c.pattern != "fp8") {
     for (T v : download<T>(t.out, row * h, h)) add(float(v), 0.02f, 0.02f);
-  } else if (c.pattern == "fp8") {
+  } else {
     for (auto v : download<__nv_fp8_e4m3>(t.out, row * h, h))
       add(float(v) * kFp8Scale, 0.08f, 0.02f);
-  } else {
-    const auto codes = download<uint8_t>(t.out, row * h / 2, h / 2);
-    const auto scales = download<__nv_fp8_e4m3>(t.out_scales, row * h / 16, h / 16);
-    for (size_t i = 0; i < h; ++i) {
-      __nv_fp4_e2m1 code;
-      code.__x = codes[i / 2] >> i % 2 * 4 & 0xF;
-      const float scale = float(scales[i / 16]) * kFp8Scale;
-      add(float(code) * scale, 0.02f, 1.02f * scale);
-    }
   }
   return out;
 }
@@ -116,10 +106,9 @@ class Bench : public Race {
     const size_t elements = size_t(c.rows) * c.columns;
     calls_ = std::clamp<size_t>((size_t{1} << 27) / (elements * c.world), 4, 100) / 2 * 2;
     for (int rank = 0; rank < c.world; ++rank) {
-      Tensors t{random(elements, rank + 2, 0),  random(elements, 0, 0),
-                random(c.columns, 1, 1),        random(2, 0, 0),
-                random(elements, 0, 0),         random(elements, 0, 0),
-                random(elements / 16 + 1, 0, 0)};
+      Tensors t{random(elements, rank + 2, 0), random(elements, 0, 0),
+                random(c.columns, 1, 1),       random(2, 0, 0),
+                random(elements, 0, 0),        random(elements, 0, 0)};
       check(cudaMemcpy(t.scale, &kFp8Scale, sizeof(float), cudaMemcpyDefault));
       if (c.pattern == "no_residual") t.residual = t.out_residual = nullptr;
       if (c.pattern == "in_place") t.spare = random(elements, 0, 0);

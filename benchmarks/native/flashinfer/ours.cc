@@ -26,16 +26,12 @@ car::Call call_of(const Case& c, const std::string& strategy, int rank) {
   p.residual = {c.pattern == "in_place" ? t.out_residual : t.residual};
   p.weight = {t.weight};
   p.out_residual = {t.out_residual};
-  if (c.pattern != "fp8" && c.pattern != "nvfp4") {
+  if (c.pattern != "fp8") {
     p.out_norm = {t.out};
   } else {
-    call.spec.quant = c.pattern == "fp8" ? car::Quant::kFp8 : car::Quant::kNvFp4;
+    call.spec.quant = car::Quant::kFp8;
     p.scale = {t.scale};
     p.out_quant = {t.out};
-  }
-  if (c.pattern == "nvfp4") {
-    call.spec.quant_block = 16;
-    p.out_scales = {t.out_scales};
   }
   group->address(p.peers, rank, exchange);
   return call;
