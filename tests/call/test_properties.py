@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 from jax.sharding import AbstractMesh
 
-from tests.support import cases, oracle, ways
+from tests.support import cases, lowering, oracle, ways
 from tests.support.cases import DTYPES, EXCHANGES, QUANTS, SOURCES, Case
 from tests.support.ways import AXIS
 
@@ -93,11 +93,11 @@ def test_the_shape_rule_and_the_cuda_lowering_give_the_documented_types(case, la
         "outer": AbstractMesh((case.world, 2), (AXIS, "dp")),
         "inner": AbstractMesh((3, case.world), ("dp", AXIS)),
     }.get(layout)
-    lowered, types = cases.lower_for_cuda(case, mesh), documented_types(case)
+    lowered, types = lowering.lower_for_cuda(case, mesh), documented_types(case)
     traced = {k: (a.shape[1:], a.dtype) for k, a in vars(lowered.out_info).items() if a is not None}
     assert traced == types
 
-    calls = cases.custom_calls(lowered.as_text())
+    calls = lowering.custom_calls(lowered.as_text())
     if not math.prod(case.shape):
         assert not calls
     elif case.via != "xla":

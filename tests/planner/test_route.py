@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 import jax_custom_ar as car
 from jax_custom_ar._planner._exchanges import STRATEGIES, has_no_owners
 from jax_custom_ar._rules import _lowering
-from tests.support import cases
+from tests.support import lowering
 from tests.support.placeholders import with_placeholders_filled
 
 SEEDS = range(120)
@@ -92,7 +92,7 @@ def test_explain_gives_the_plan_that_is_lowered(seed, monkeypatch, caplog):
         with caplog.at_level(logging.DEBUG, "jax_custom_ar"):
             text, plan = lower_and_explain(case)
 
-    kernels = [(c.attributes["exchange"], "sum" in c.results) for c in cases.custom_calls(text)]
+    kernels = [(c.attributes["exchange"], "sum" in c.results) for c in lowering.custom_calls(text)]
     has_norm = "quant" in case.options
     epilogue = [("none", False)] * has_norm
     assert kernels == {

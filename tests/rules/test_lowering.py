@@ -12,7 +12,7 @@ from jax.sharding import AbstractMesh, Mesh
 
 import jax_custom_ar as car
 from jax_custom_ar._rules import _lowering
-from tests.support import cases
+from tests.support import lowering
 from tests.support.cases import EXCHANGES, Case
 from tests.support.oracle import BF16
 from tests.support.ways import AXIS
@@ -47,8 +47,8 @@ PATTERNS = [
 @pytest.mark.parametrize(("options", "types"), PATTERNS, ids=[str(o) for o, _ in PATTERNS])
 def test_a_pattern_is_one_custom_call(options, types, stacked):
     case = Case(shape=(6, 256), **options)
-    text = cases.lower_for_cuda(case, None if stacked else MESH).as_text()
-    (call,) = cases.custom_calls(text)
+    text = lowering.lower_for_cuda(case, None if stacked else MESH).as_text()
+    (call,) = lowering.custom_calls(text)
     assert call.results == {name: "4x" * stacked + kind for name, kind in types.items()}
     assert not COLLECTIVE.search(text)
     assert not re.search(r"stablehlo\.(add|multiply|convert|reduce)\b", text)
@@ -59,35 +59,35 @@ def test_a_pattern_is_one_custom_call(options, types, stacked):
 
 @pytest.mark.parametrize("via", EXCHANGES)
 def test_each_exchange_is_one_custom_call(via):
-    text = cases.lower_for_cuda(Case(via), MESH).as_text()
-    (call,) = cases.custom_calls(text)
+    text = lowering.lower_for_cuda(Case(via), MESH).as_text()
+    (call,) = lowering.custom_calls(text)
     assert call.attributes["exchange"] == via
     assert not COLLECTIVE.search(text)
 
 
 def test_xla_is_psum_and_then_the_epilogue():
-    text = cases.lower_for_cuda(Case("xla", quant="fp8"), MESH).as_text()
-    (call,) = cases.custom_calls(text)
+    text = lowering.lower_for_cuda(Case("xla", quant="fp8"), MESH).as_text()
+    (call,) = lowering.custom_calls(text)
     assert (call.attributes["exchange"], list(call.results)) == ("none", ["residual", "quant"])
     assert text.count("stablehlo.all_reduce") == 1
 
 
 def test_rms_norm_writes_no_residual_that_equals_x():
-    text = cases.lower_for_cuda(Case("local", 1, residual=None), None).as_text()
-    assert [list(call.results) for call in cases.custom_calls(text)] == [["norm"]]
+    text = lowering.lower_for_cuda(Case("local", 1, residual=None), None).as_text()
+    assert [list(call.results) for call in lowering.custom_calls(text)] == [["norm"]]
 
 
 def test_other_platforms_get_no_custom_call():
     for platform in ("cpu", "tpu"):
-        assert not cases.custom_calls(cases.lower_for_cuda(Case(), MESH, platform).as_text())
+        assert not lowering.custom_calls(lowering.lower_for_cuda(Case(), MESH, platform).as_text())
 
 
 def test_the_program_holds_no_device_id_or_pointer():
     devices = np.array(jax.devices())
     chosen = (devices[:4], devices[4:8], devices[[9, 2, 7, 0]])
-    texts = {cases.lower_for_cuda(Case(), Mesh(d, (AXIS,))).as_text() for d in chosen}
+    texts = {lowering.lower_for_cuda(Case(), Mesh(d, (AXIS,))).as_text() for d in chosen}
     assert len(texts) == 1
-    (call,) = cases.custom_calls(*texts)
+    (call,) = lowering.custom_calls(*texts)
     numbers = re.findall(r"(\d+) : u?i64", call.text)
     assert numbers and max(map(int, numbers)) == 3 * 256
     assert call.operands[-1] == "partition" and "stablehlo.partition_id" in texts.pop()
@@ -95,8 +95,8 @@ def test_the_program_holds_no_device_id_or_pointer():
 
 def test_the_axes_of_one_mesh_are_different_groups():
     meshes = (AbstractMesh((2, 2), names) for names in ((AXIS, "dp"), ("dp", AXIS)))
-    texts = (cases.lower_for_cuda(Case(world=2), mesh).as_text() for mesh in meshes)
-    assert len({cases.custom_calls(text)[0].attributes["group"] for text in texts}) == 2
+    texts = (lowering.lower_for_cuda(Case(world=2), mesh).as_text() for mesh in meshes)
+    assert len({lowering.custom_calls(text)[0].attributes["group"] for text in texts}) == 2
 
 
 @pytest.mark.parametrize(
@@ -113,7 +113,7 @@ def test_a_fallback_warns_once_and_stays_exact(monkeypatch, via, topology, colle
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")
         for _ in range(2):
-            text = cases.lower_for_cuda(case, mesh, topology=topology).as_text()
+            text = lowering.lower_for_cuda(case, mesh, topology=topology).as_text()
     (warning,) = (w for w in seen if w.category is car.FallbackWarning)
     assert reason in str(warning.message)
     assert re.findall(r"stablehlo\.(all_\w+)", text) == [collective]
@@ -124,12 +124,12 @@ def test_a_fallback_warns_once_and_stays_exact(monkeypatch, via, topology, colle
 def test_no_strategy_warns_off_gpus(monkeypatch, via):
     monkeypatch.setattr(_lowering, "_warned", set())
     topology = car.Topology(4, "none")
-    assert "all_gather" in cases.lower_for_cuda(Case(via), MESH, "cpu", topology).as_text()
+    assert "all_gather" in lowering.lower_for_cuda(Case(via), MESH, "cpu", topology).as_text()
 
 
 def test_the_plan_is_logged(caplog):
     with caplog.at_level(logging.DEBUG, "jax_custom_ar"):
-        cases.lower_for_cuda(Case("two_shot"), MESH)
+        lowering.lower_for_cuda(Case("two_shot"), MESH)
     assert "two_shot (exact)" in caplog.text
 
 
@@ -164,6 +164,6 @@ def test_explain_says_when_calls_run_as_plain_jax(monkeypatch):
 
 def test_a_row_wider_than_the_workspace_is_summed_flat():
     case = dataclasses.replace(Case("two_shot"), shape=(1, 1 << 21))
-    flat, epilogue = cases.custom_calls(cases.lower_for_cuda(case, MESH).as_text())
+    flat, epilogue = lowering.custom_calls(lowering.lower_for_cuda(case, MESH).as_text())
     assert (list(flat.results), flat.attributes["exchange"]) == (["sum"], "two_shot")
     assert epilogue.attributes["exchange"] == "none"

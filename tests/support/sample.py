@@ -10,7 +10,7 @@ from jax.sharding import AbstractMesh, NamedSharding
 import jax_custom_ar as car
 from jax_custom_ar._base import _native
 from jax_custom_ar._rules._preview import Card, kernel_sources
-from tests.support import cases
+from tests.support import cases, lowering
 from tests.support.cases import DTYPES, EXCHANGES, QUANTS, RARE_QUANTS, RARE_SOURCES, SOURCES, Case
 from tests.support.ways import AXIS
 
@@ -54,7 +54,7 @@ def calls():
 
 def text_of(case):
     mesh = AbstractMesh((case.world,), (AXIS,))
-    return cases.lower_for_cuda(case, mesh).as_text()
+    return lowering.lower_for_cuda(case, mesh).as_text()
 
 
 def _on_ranks(world, function, *types):
