@@ -145,13 +145,23 @@ def _kill(child):
 
 
 def launch(
-    command, *, processes=0, devices=0, mps=False, timeout=600, grace=10, variables=None, flags=()
+    command,
+    *,
+    processes=0,
+    devices=0,
+    nvlink=False,
+    mps=False,
+    timeout=600,
+    grace=10,
+    variables=None,
+    flags=(),
 ):
     """Runs `command` and returns a `CompletedProcess` for each copy, with stderr in its stdout.
 
     Args:
       processes: start this many copies, which call `join`. 0 is one ordinary process.
       devices: show GPU 0 as this many devices.
+      nvlink: show them with NVLinks.
       mps: run under a private MPS daemon.
       timeout: seconds after which all copies are killed. Their return code is then `TIMED_OUT`.
       grace: seconds that the others get once a copy has failed. None is until `timeout`.
@@ -166,7 +176,7 @@ def launch(
         if devices:
             if not find_gpus()[0]:
                 raise RuntimeError(f"devices is {devices}, but there is no GPU to make them from")
-            shared |= many_devices.build(folder, find_gpus()[1], devices)
+            shared |= many_devices.build(folder, find_gpus()[1], devices, nvlink)
         if mps:
             shared |= cleanup.enter_context(private_mps())
         shared["XLA_FLAGS"] = _xla_flags(processes, mps, flags)

@@ -94,7 +94,7 @@ class Devices(Placing):
         if _share_a_gpu(world, options):
             keywords["variables"]["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{0.7 / world:.3f}"
             flags = ["--xla_gpu_collectives_implementation=loopback"]
-            keywords |= {"devices": world, "mps": True, "flags": flags}
+            keywords |= {"devices": world, "nvlink": True, "mps": True, "flags": flags}
         return keywords
 
     def enter(self, world: int, options: Options) -> Any:
