@@ -8,11 +8,13 @@ from typing import NamedTuple
 from jax_custom_ar._planner._route import DEFAULT_WORKSPACE_BYTES
 
 _LINK = "device/transport/link.cuh"
-_POLL = {"ptx::load_relaxed_if(": "Paced::poll(link_.peers(), "}
+_POLL = {"ptx::load_relaxed_if(": "link_.paced.poll(link_.peers(), "}
 # By header, each text and what takes its place. There, `...` stands for the text itself.
 _PATCHES = {
     _LINK: {
         "&control(peer)->headers[epoch_ & 1][rank()]": "&control(0)->headers[epoch_ & 1][peer]",
+        "uint64_t since = 0;": "... paced.begin_polls();",
+        "agreed_ = true;": "... paced.end_polls();",
         " private:": "Paced paced; CAR_DEVICE const Peers& peers() const { return *peers_; } ...",
     },
     "device/transport/lamport.cuh": {

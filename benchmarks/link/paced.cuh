@@ -1,9 +1,9 @@
 // A link from rank 0 to its mirror images. headers.py puts this into transport/link.cuh.
 //
 // A word for peer p is stored at once in the sender's own workspace, where p's word would go. Its
-// warp books the link's time for it, and lane 0 stamps its word with when that time ends. Until
-// then a poll finds that word empty, and a warp waits for all of its lanes. So a sender never waits
-// for the link, and any number of words are in flight.
+// warp books the link's time for it, and lane 0 stamps its word with when that time ends. A warp
+// that has polled all of its words then waits for the latest stamp. So a sender never waits for
+// the link, and any number of words are in flight.
 //
 // A word's stamp is at the same place in rank 1's workspace. Headers are not delayed.
 
@@ -19,7 +19,9 @@ class Paced {
     if (lane() != 0) return;
     const uint64_t now = ptx::nanoseconds() << kFractionBits, ticks = words * kTicksAWarp;
     // As on a real link, traffic is spread over several wires. One clock would limit the rate.
-    const uint32_t wire = (ptx::block() + ptx::thread() / kWarp) % kWires;
+    // Owners follow a warp's place, so a wire that did too would get all of an owner's sends.
+    const uint32_t place = ptx::block() * kWarp + ptx::thread() / kWarp + uint32_t(now);
+    const uint32_t wire = place * kGoldenRatio / (kNever / kWires + 1);
     Control* state = reinterpret_cast<Control*>(first(peers) + PACED_WORKSPACE_BYTES);
     const uint64_t sent = words ? take_turn(&state->flags[wire * 16], now, ticks) + ticks : now;
     due_ = uint32_t((sent >> kFractionBits) + PACED_LATENCY_NS) & ~1u;
@@ -32,23 +34,32 @@ class Paced {
     const uint32_t peer = distance / PACED_WORKSPACE_BYTES;
     to = peers.workspaces + buffer + mirrored(peers, distance % PACED_WORKSPACE_BYTES, peer);
     ptx::store_relaxed_if<kEvict>(wanted, to, w);
-    stamp(wanted, to, peer ? due_ : uint32_t(ptx::nanoseconds()) & ~1u);
+    stamp(wanted, to, peer ? due_ : kAtOnce);
   }
 
-  CAR_DEVICE static Word poll(const Peers& peers, bool wanted, const char* from, Word w = {}) {
+  CAR_DEVICE void begin_polls() { latest_ = ptx::nanoseconds(); }
+
+  CAR_DEVICE Word poll(const Peers& peers, bool wanted, const char* from, Word w = {}) {
     w = ptx::load_relaxed_if(wanted, from, w);
     // An owner polls its own part of x with the others.
     wanted &= lane() == 0 && uint64_t(from - first(peers)) < PACED_WORKSPACE_BYTES;
     const uint32_t due = load_if(wanted, from + PACED_WORKSPACE_BYTES);
-    const bool early = (due == kNever) | (int32_t(uint32_t(ptx::nanoseconds()) - due) < 0);
-    if (wanted & early) w[0] = kNever;
+    if (due == kNever) w[0] = kNever;
+    if (due % 2 == 0 && int32_t(due - latest_) > 0) latest_ = due;
     return w;
+  }
+
+  // The clock is read apart from the polls, which would otherwise each wait for the one before.
+  CAR_DEVICE void end_polls() const {
+    while (ptx::any_lane(int32_t(uint32_t(ptx::nanoseconds()) - latest_) < 0)) ptx::pause();
   }
 
   CAR_DEVICE static void clear(bool wanted, char* at) { stamp(wanted, at, kNever); }
 
  private:
-  static constexpr uint32_t kNever = 0xFFFFFFFF, kWires = 4, kFractionBits = 6;
+  // Stamps that are times are even.
+  static constexpr uint32_t kNever = 0xFFFFFFFF, kAtOnce = 1;
+  static constexpr uint32_t kWires = 4, kFractionBits = 6, kGoldenRatio = 0x9E3779B9;
   static constexpr uint64_t kTicksAWarp =
       ((PACED_PICOSECONDS_A_WARP * kWires << kFractionBits) + 999) / 1000;
 
@@ -80,7 +91,7 @@ class Paced {
   }
 
   CAR_DEVICE static uint32_t load_if(bool wanted, const char* from) {
-    uint32_t v = 0;
+    uint32_t v = kAtOnce;
     asm volatile(CAR_IF("%2", "ld.relaxed.gpu.global.u32 %0, [%1]")
                  : "+r"(v)
                  : "l"(from), "r"(int(wanted))
@@ -102,7 +113,8 @@ class Paced {
   }
 
   static uint32_t load_if(bool wanted, const char* from) {
-    return wanted ? __atomic_load_n(reinterpret_cast<const uint32_t*>(from), __ATOMIC_RELAXED) : 0;
+    if (!wanted) return kAtOnce;
+    return __atomic_load_n(reinterpret_cast<const uint32_t*>(from), __ATOMIC_RELAXED);
   }
 
   static void store_if(bool wanted, char* to, uint32_t v) {
@@ -110,7 +122,7 @@ class Paced {
   }
 #endif
 
-  uint32_t due_ = 0;
+  uint32_t due_ = 0, latest_ = 0;
 };
 
 }  // namespace car
