@@ -4,7 +4,7 @@
 #include <pthread.h>
 #include <unistd.h>
 
-enum { kSuccess = 0, kInvalidDevice = 101 };
+enum { kSuccess = 0, kInvalidDevice = 101, kLocationIsDevice = 1 };
 
 #define REAL(name, ...) ((int (*)(__VA_ARGS__))dlsym(dlopen(REAL_DRIVER, RTLD_NOW), name))
 
@@ -49,6 +49,22 @@ int cuDeviceCanAccessPeer(int* can, int device, int peer) {
 }
 
 int cuCtxEnablePeerAccess(void* peer, unsigned flags) { return kSuccess; }
+
+// CUmemAccessDesc
+struct Access {
+  int type, device, flags;
+};
+
+// XLA opens each allocation to its peers by their ordinals.
+int cuMemSetAccess(unsigned long long start, size_t bytes, const struct Access* to, size_t count) {
+  int status = kSuccess;
+  for (size_t i = 0; i < count && status == kSuccess; ++i) {
+    struct Access one = to[i];
+    if (one.type == kLocationIsDevice) one.device = 0;
+    status = REAL("cuMemSetAccess", unsigned long long, size_t, struct Access*, size_t)(start, bytes, &one, 1);
+  }
+  return status;
+}
 
 // Instantiating a graph allocates, and on a node that can wait for the kernels of every peer
 // device. Once a test names a late device, that one pauses and then does wait for them.
