@@ -100,7 +100,9 @@ def sanitizer_job(tool):
         # In a CUDA graph it checks a copy's source before the kernels that write that have run.
         flags += " --xla_gpu_enable_command_buffer="
     variables = {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform", "XLA_FLAGS": flags}
-    return _on_gpu(tool, tool, "vmap", "-m", "sanitize", wrapper=wrapper, variables=variables)
+    # The tool itself crashes, even under plain JAX, when XLA unloads a module that it has just run.
+    arguments = ("-m", "sanitize", "--keep-programs")
+    return _on_gpu(tool, tool, "vmap", *arguments, wrapper=wrapper, variables=variables)
 
 
 def read_outcomes(path):
