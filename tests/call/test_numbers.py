@@ -148,7 +148,8 @@ def test_round_before_weight_rounds_twice(ranks):
 def odd_sizes():
     for world in (1, 2, 3, 6, 8, 16):
         for columns in (8, 64, 2880, 7168, 16384, 4099):
-            marks = [EXHAUSTIVE] * ((world, columns) not in ((2, 8), (3, 4099), (6, 2880)))
+            usual = (world, columns) in ((2, 8), (3, 4099), (6, 2880))
+            marks = [] if usual else [EXHAUSTIVE, pytest.mark.needs(kernels=("emulated", "cuda"))]
             yield pytest.param(
                 world, columns, marks=marks + [NOT_EMULATED] * (world * columns > 3e4)
             )

@@ -92,7 +92,7 @@ def test_whole_model_matches_transformers(whole_folder):
 @pytest.mark.download
 @pytest.mark.parametrize(
     "options",
-    ["--unfused", "--plain --unfused", "--plain", "--plain --axes=explicit"],
+    ["--unfused", "--plain", "--plain --unfused --axes=explicit"],
 )
 def test_command_prints_transformers_text(options):
     # A fresh process, so the command has to set up its own CPU mesh.

@@ -377,6 +377,9 @@ def each(listed, everywhere=0, sanitized=0):
     params = []
     for index, case in enumerate(dict.fromkeys(c for c in listed if c.is_valid())):
         marks = [] if everywhere and index % everywhere == 0 else [pytest.mark.exhaustive]
+        # These steer a kernel's shape, and plain JAX has none.
+        if marks and (case.multiprocessors or case.workspace_bytes):
+            marks.append(pytest.mark.needs(kernels=("emulated", "cuda")))
         params.append(
             case.param(*marks, *[pytest.mark.sanitize] * (sanitized and index % sanitized == 0))
         )
