@@ -14,7 +14,7 @@ from benchmarks.harness.benchmark import Benchmark
 from benchmarks.harness.options import Options
 from jax_custom_ar._base import _text
 from jax_custom_ar._cli import arguments
-from jax_custom_ar._measure import nccl, report
+from jax_custom_ar._measure import nccl, ratios, report
 from jax_custom_ar._measure.results import Report
 
 ROOT = Path(__file__).parents[1]
@@ -120,10 +120,12 @@ def _run(given: argparse.Namespace, catalogue: str) -> int:
 def _keep(found: Mapping[str, Report], benchmarks: Mapping[str, Benchmark]) -> None:
     """A run that was cut short or failed does not replace a whole one."""
     for name, each in found.items():
-        if each.failures or {r.case for r in each.results} != set(benchmarks[name].cases):
+        best = ratios.fastest(each.results)
+        timed = {result.case for result in best} - {r.case for r in best if r.us <= 0}
+        if each.failures or timed != set(benchmarks[name].cases):
             print(f"{name} is not kept: it has failures, or not its own cases", file=sys.stderr)
         else:
-            each.save(STORED / f"{name}.json")
+            Report(each.machine, best, []).save(STORED / f"{name}.json")
     for page in PAGES:
         page.write_text(manual.rewritten(page, benchmarks, STORED), encoding="utf-8")
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 import jax_custom_ar as car
-from benchmarks import models, yardsticks
+from benchmarks import empty_kernel, models
 from benchmarks.harness.benchmark import Benchmark, Target, grid
 from benchmarks.harness.contenders import Program
 from benchmarks.harness.placing import Site, Vmap
@@ -50,11 +50,6 @@ def _norm(case: Case, site: Site) -> Contenders:
     links = 256 if work.nbytes <= 4 << 20 else 20
     steps = {"rms_norm": fused(work), "XLA": unfused(work)}
     return {name: chain(site, work, step, links) for name, step in steps.items()}
-
-
-def _bandwidth(case: Case, site: Site) -> Contenders:
-    ours = chain(site, work := workload(case), fused(work))
-    return {"rms_norm": ours, "a copy": yardsticks.device_copy(work, ours.links)}
 
 
 def _there_and_back(norm: models.Norm, _: Any, both: Any) -> Any:
@@ -144,7 +139,7 @@ def _exchanges(case: Case, site: Site) -> Contenders:
 def _host(case: Case, site: Site) -> Contenders:
     work = workload(case)
     ours = chain(site, work, fused(work, "one_shot"), options=NO_COMMAND_BUFFERS, host_clock=True)
-    return {"ours": ours, "an empty kernel": yardsticks.empty_kernel(work, ours.links)}
+    return {"ours": ours, "an empty kernel": empty_kernel.chain(work, ours.links)}
 
 
 BENCHMARKS = {
@@ -158,13 +153,6 @@ BENCHMARKS = {
         ("XLA",),
         goal=5,
         targets=(Target("XLA", worst=1.0),),
-    ),
-    "bandwidth": Benchmark(
-        "`rms_norm` against a kernel that only copies as many bytes.",
-        Vmap(),
-        grid(("norm", "fp8", "nvfp4"), [1], (4096, 8192), (4096, 8192)),
-        _bandwidth,
-        ("a copy",),
     ),
     "backward": Benchmark(
         "`rms_norm` forwards and backwards, against XLA's code and a copy of the eight arrays that "

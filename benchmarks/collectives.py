@@ -167,6 +167,7 @@ BENCHMARKS = {
         (NCCL,),
         goal=8,
         targets=(Target(NCCL, 0.85, 1.0),),
+        figure="patterns",
     ),
     "link": Benchmark(
         "A check of the simulated link: the plain all-reduce against the link's own time, and "
@@ -185,6 +186,7 @@ BENCHMARKS = {
         (_LINK,),
         goal=10,
         targets=(Target(_LINK, 1.2),),
+        figure="patterns",
         floor=_LINK,
     ),
 }

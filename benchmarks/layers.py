@@ -247,5 +247,6 @@ BENCHMARKS = {
         (_NO_LINK,),
         goal=12,
         targets=(Target(_NO_LINK, 1.15),),
+        figure="patterns",
     ),
 }

@@ -144,7 +144,9 @@ def _with_and_without(rival: str, case: Case, site: Site) -> Contenders:
 
 def _steps(about: str, cases: list[Case], goal: int | None, *targets: Target) -> Benchmark:
     contenders = functools.partial(_with_and_without, NCCL)
-    return Benchmark(about, Processes(), cases, contenders, (NCCL,), goal, targets)
+    return Benchmark(
+        about, Processes(), cases, contenders, (NCCL,), goal, targets, figure="patterns"
+    )
 
 
 _DECODE = grid(["decode"], (2, 4), (1, 4, 16, 64), [4096])
@@ -165,6 +167,7 @@ BENCHMARKS = {
         (XLA_KERNELS,),
         goal=1,
         targets=(Target(XLA_KERNELS, worst=1.0),),
+        figure="patterns",
     ),
     "short_steps": _steps(
         "A prefill step and a training step of 256 rows, with and without `fuse`, over NCCL.",

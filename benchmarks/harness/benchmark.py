@@ -30,7 +30,8 @@ class Benchmark:
       goal: its number among the speed goals of docs/benchmarking.md, if it has one.
       floor: a baseline that nothing can be faster than, unless the benchmark is wrong.
       foresee: gets the cases before any runs, to start compiling their kernels.
-      figure: what the manual shows: the "ratios", or each case's "us" or "error".
+      figure: what the manual shows: the "ratios" over all cases or over each of the "patterns", or
+        each case's "us" or "error".
     """
 
     about: str

@@ -40,7 +40,7 @@ def test_a_goal_is_run_shown_and_written_into_the_manual(run, tmp_path, monkeypa
     assert "MISSED: ours over rival is 0.500, at worst 1.000 (mean 0.6, worst 0.9)" in out
     assert (tmp_path / "steady.png").stat().st_size
     text = page.read_text()
-    assert "| work | ours | rival | 2 | 0.50 | 1.00±0.00 | W=1, 4 x 8 |" in text
+    assert "| ours | 1 | 1 to 4 | 0.50 | 1.00±0.00 |" in text
     assert text.startswith("Before.") and text.endswith("After.\n") and "Stale" not in text
     assert run("--show")[1] == out
 
@@ -109,6 +109,5 @@ def test_the_manual_shows_the_stored_results(page):
 
 
 def test_every_stored_result_is_in_the_manual():
-    text = "".join(page.read_text() for page in command.PAGES)
-    stored = [path.stem for path in command.STORED.glob("*.json")]
-    assert stored and not [name for name in stored if f"<!-- results: {name} -->" not in text]
+    shown = {name for page in command.PAGES for name in manual.named_in(page)}
+    assert shown and shown == {path.stem for path in command.STORED.glob("*.json")}
