@@ -199,6 +199,22 @@ def way(pytestconfig):
     return pytestconfig.stash[_WAY]
 
 
+@pytest.fixture(autouse=True)
+def _quicker_code_generator(request, monkeypatch):
+    """JAX 0.10 also has an older one for CPUs. The tests of arithmetic keep the one users get."""
+    if not request.config.stash[_WAY].is_default or jax.__version_info__ >= (0, 11):
+        return
+    usual = compiler.get_compile_options
+
+    def quicker(*arguments, **keywords):
+        options = usual(*arguments, **keywords)
+        options.env_option_overrides += [("xla_cpu_use_fusion_emitters", False)]
+        return options
+
+    if not request.node.nodeid.startswith(_CACHED):
+        monkeypatch.setattr(compiler, "get_compile_options", quicker)
+
+
 @pytest.fixture(scope="session")
 def pool(way):
     return ways.Pool(way)
