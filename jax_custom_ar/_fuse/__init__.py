@@ -16,7 +16,7 @@ from jax_custom_ar._fuse._report import Report, Site
 from jax_custom_ar._fuse._rewrite import Rewriter, Rewritten
 from jax_custom_ar._fuse._stand_in import stand_in
 from jax_custom_ar._fuse._tracing import trace
-from jax_custom_ar._fuse.ir._run import run
+from jax_custom_ar._ir._run import run
 from jax_custom_ar._peers import _places
 from jax_custom_ar._planner._exchanges import check_strategy
 

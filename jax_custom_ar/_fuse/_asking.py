@@ -10,8 +10,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from jax_custom_ar._base import _compat
-from jax_custom_ar._fuse.ir._graph import Miss, with_whole_columns
 from jax_custom_ar._fuse.match import _split
+from jax_custom_ar._ir._graph import Miss, with_whole_columns
 from jax_custom_ar._peers._places import Target, with_devices
 from jax_custom_ar._rules import _lowering, _partitioner
 from jax_custom_ar._rules._sharding import Layout

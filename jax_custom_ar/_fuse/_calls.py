@@ -17,11 +17,11 @@ from jax_custom_ar._call._call import Call
 from jax_custom_ar._call._collective import Collective
 from jax_custom_ar._call._quant import FP8, DynamicFP8
 from jax_custom_ar._call._rounding import rounded
-from jax_custom_ar._fuse.ir._graph import dtype, shape
 from jax_custom_ar._fuse.match._bundles import Bundle
 from jax_custom_ar._fuse.match._chain import Chain
 from jax_custom_ar._fuse.match._fp8 import LIMIT
 from jax_custom_ar._fuse.match._sums import Term
+from jax_custom_ar._ir._graph import dtype, shape
 from jax_custom_ar._planner._exchanges import Halves, has_no_owners
 from jax_custom_ar._rules._dispatch import dispatch
 from jax_custom_ar._rules._transposes import retype

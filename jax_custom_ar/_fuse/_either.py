@@ -23,9 +23,9 @@ from jax_custom_ar._fuse import _placement
 from jax_custom_ar._fuse._asking import Answer, Outputs
 from jax_custom_ar._fuse._calls import Job
 from jax_custom_ar._fuse._placement import Placement
-from jax_custom_ar._fuse.ir._graph import Miss
 from jax_custom_ar._fuse.match import _split
 from jax_custom_ar._fuse.match._chain import Chain
+from jax_custom_ar._ir._graph import Miss
 from jax_custom_ar._peers._places import Target
 from jax_custom_ar._planner._exchanges import Halves
 from jax_custom_ar._planner._strategies import MAX_WORLD

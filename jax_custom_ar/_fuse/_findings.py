@@ -9,12 +9,12 @@ from typing import Literal
 from jax.extend import source_info_util
 
 from jax_custom_ar._fuse._placement import Outcome
-from jax_custom_ar._fuse.ir._graph import Miss, dtype, shape
-from jax_custom_ar._fuse.ir._program import PSUMS, Step
 from jax_custom_ar._fuse.match._bundles import Bundle
 from jax_custom_ar._fuse.match._chain import Chain
 from jax_custom_ar._fuse.match._chains import Why
 from jax_custom_ar._fuse.match._split import NoSum
+from jax_custom_ar._ir._graph import Miss, dtype, shape
+from jax_custom_ar._ir._program import PSUMS, Step
 
 _scopes = itertools.count()
 XLA_SCOPE = "/by_xla"  # follows the scope of a call whose strategy is "xla"
@@ -51,13 +51,6 @@ class Finding:
         return cls(source, operand, step.name in PSUMS, reason=reason, near=near)
 
 
-def _steps(chain: Chain, scaled: bool) -> tuple[str, ...]:
-    steps = ["psum_scatter" if chain.scatters else "psum", *["scale"] * scaled]
-    steps += ["bias"] * ("bias" in chain.operands) + ["norm"] * chain.pre_norm
-    steps += ["residual"] * ("residual" in chain.operands)
-    return (*steps, "layer_norm" if chain.centred else "norm", *["fp8"] * bool(chain.fp8))
-
-
 class Findings:
     """Those of one call. `label` tells it from the other calls of its program."""
 
@@ -70,7 +63,7 @@ class Findings:
         for (chain, term), found in zip(terms, self._by_term, strict=True):
             for step, finding in zip(term.steps, found, strict=True):
                 finding.state = "asked" if chain.undecided else "ours"
-                finding.steps = _steps(chain, term.scaled) if chain.has_norm else without_norm
+                finding.steps = chain.in_words(term) if chain.has_norm else without_norm
                 (finding.reason, finding.near), finding.scope = reasons(chain, step), self.scope
 
     @property

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import jax
 
 from jax_custom_ar._call._collective import default_strategy
-from jax_custom_ar._fuse.ir._graph import Graph, Miss, mesh, shape
 from jax_custom_ar._fuse.match._bundles import Bundle
 from jax_custom_ar._fuse.match._chain import Chain
 from jax_custom_ar._fuse.match._partners import with_partners
+from jax_custom_ar._ir._graph import Graph, Miss, mesh, shape
 from jax_custom_ar._planner._strategies import why_too_long
 
 MERGES = "XLA can merge it with another sum into one collective"

@@ -17,12 +17,12 @@ from jax_custom_ar._fuse import _calls
 from jax_custom_ar._fuse._asking import Answer, Outputs, ask
 from jax_custom_ar._fuse._stand_in import stand_in
 from jax_custom_ar._fuse._whole_arrays import on_blocks, with_columns_typed_whole
-from jax_custom_ar._fuse.ir._derivatives import graft
-from jax_custom_ar._fuse.ir._graph import Graph, Miss, is_exact, is_layout, mesh, with_whole_columns
-from jax_custom_ar._fuse.ir._program import Program, Step, free_axes, may_sum, variables
 from jax_custom_ar._fuse.match import _split
 from jax_custom_ar._fuse.match._chain import Chain
 from jax_custom_ar._fuse.match._sums import is_sum
+from jax_custom_ar._ir._derivatives import graft
+from jax_custom_ar._ir._graph import Graph, Miss, is_exact, is_layout, mesh, with_whole_columns
+from jax_custom_ar._ir._program import Program, Step, free_axes, may_sum, variables
 from jax_custom_ar._peers._places import Target
 from jax_custom_ar._rules import _partitioner
 from jax_custom_ar._rules._sharding import Layout

@@ -14,11 +14,11 @@ from jax_custom_ar._fuse import _calls, _matmul_calls, _placement, _whole_arrays
 from jax_custom_ar._fuse._asking import Answer, Outputs, ask
 from jax_custom_ar._fuse._either import Either
 from jax_custom_ar._fuse._placement import Placement
-from jax_custom_ar._fuse.ir._graph import Graph, Miss, dtype, shape
-from jax_custom_ar._fuse.ir._program import Program, Step
-from jax_custom_ar._fuse.ir._run import run
 from jax_custom_ar._fuse.match import _split
 from jax_custom_ar._fuse.match._matmuls import Matmul, matmul_before, matmuls_after
+from jax_custom_ar._ir._graph import Graph, Miss, dtype, shape
+from jax_custom_ar._ir._program import Program, Step
+from jax_custom_ar._ir._run import run
 from jax_custom_ar._peers._places import Target
 from jax_custom_ar._planner import _matmuls
 from jax_custom_ar._rules import _partitioner

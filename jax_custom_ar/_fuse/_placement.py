@@ -12,11 +12,11 @@ from jax import lax
 from jax_custom_ar._base._axes import Axes
 from jax_custom_ar._call._arguments import Arrays, Shape
 from jax_custom_ar._fuse import _calls
-from jax_custom_ar._fuse.ir._graph import Miss, dtype, mesh, shape
-from jax_custom_ar._fuse.ir._program import variables
 from jax_custom_ar._fuse.match import _split
 from jax_custom_ar._fuse.match._bundles import Bundle
 from jax_custom_ar._fuse.match._chain import Chain
+from jax_custom_ar._ir._graph import Miss, dtype, mesh, shape
+from jax_custom_ar._ir._program import variables
 from jax_custom_ar._rules._sharding import Layout
 
 

@@ -13,8 +13,15 @@ from jax_custom_ar._fuse import _gains, _placement, _scans, _shard_maps
 from jax_custom_ar._fuse._findings import Finding, Findings
 from jax_custom_ar._fuse._sharded_norms import with_sharded_norms
 from jax_custom_ar._fuse._splice import Splice, with_our_backward_sums, with_our_gathers
-from jax_custom_ar._fuse.ir._graph import Graph, Miss, mesh
-from jax_custom_ar._fuse.ir._program import (
+from jax_custom_ar._fuse.match._bundles import Bundle, find_bundles
+from jax_custom_ar._fuse.match._chain import Chain, check_types
+from jax_custom_ar._fuse.match._chains import Why, find_chains
+from jax_custom_ar._fuse.match._lone import find_lone_sums
+from jax_custom_ar._fuse.match._matmuls import stored
+from jax_custom_ar._fuse.match._norms import find_norms
+from jax_custom_ar._fuse.match._sums import is_sum
+from jax_custom_ar._ir._graph import Graph, Miss, mesh
+from jax_custom_ar._ir._program import (
     PLACED,
     PSUMS,
     SCATTER,
@@ -25,15 +32,8 @@ from jax_custom_ar._fuse.ir._program import (
     may_sum,
     variables,
 )
-from jax_custom_ar._fuse.ir._respell import respelled
-from jax_custom_ar._fuse.ir._run import apply, run
-from jax_custom_ar._fuse.match._bundles import Bundle, find_bundles
-from jax_custom_ar._fuse.match._chain import Chain, check_types
-from jax_custom_ar._fuse.match._chains import Why, find_chains
-from jax_custom_ar._fuse.match._lone import find_lone_sums
-from jax_custom_ar._fuse.match._matmuls import stored
-from jax_custom_ar._fuse.match._norms import find_norms
-from jax_custom_ar._fuse.match._sums import is_sum
+from jax_custom_ar._ir._respell import respelled
+from jax_custom_ar._ir._run import apply, run
 
 # The parameters that hold the jaxprs of each primitive that is entered as it stands.
 _BODIES = {

@@ -21,7 +21,11 @@ from jax.extend.core import Primitive, Var
 from jax_custom_ar._base import _compat
 from jax_custom_ar._fuse._gathers import gathering, may_need_gather
 from jax_custom_ar._fuse._whole_arrays import widening
-from jax_custom_ar._fuse.ir._graph import (
+from jax_custom_ar._fuse.match._chain import Chain
+from jax_custom_ar._fuse.match._fp8 import find_fp8
+from jax_custom_ar._fuse.match._norms import Norm, Weight, find_norms
+from jax_custom_ar._fuse.match._split import typed
+from jax_custom_ar._ir._graph import (
     ADDS,
     PLACEMENTS,
     Graph,
@@ -31,7 +35,7 @@ from jax_custom_ar._fuse.ir._graph import (
     shape,
     with_whole_columns,
 )
-from jax_custom_ar._fuse.ir._program import (
+from jax_custom_ar._ir._program import (
     Program,
     Step,
     Value,
@@ -40,11 +44,7 @@ from jax_custom_ar._fuse.ir._program import (
     renamed,
     variables,
 )
-from jax_custom_ar._fuse.ir._run import run
-from jax_custom_ar._fuse.match._chain import Chain
-from jax_custom_ar._fuse.match._fp8 import find_fp8
-from jax_custom_ar._fuse.match._norms import Norm, Weight, find_norms
-from jax_custom_ar._fuse.match._split import typed
+from jax_custom_ar._ir._run import run
 from jax_custom_ar._rules._transposes import varying
 
 # What a norm reads of each layer's parameters is copied, so it may be at most this many rows.

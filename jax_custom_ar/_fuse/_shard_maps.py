@@ -17,13 +17,13 @@ from jax.sharding import PartitionSpec
 
 from jax_custom_ar._base._axes import Axes, entry_axes
 from jax_custom_ar._fuse import _calls
-from jax_custom_ar._fuse.ir._graph import CAST, Graph, Miss, dtype, shape
-from jax_custom_ar._fuse.ir._program import Program, Step, Value, from_jaxpr
-from jax_custom_ar._fuse.ir._respell import respelled
-from jax_custom_ar._fuse.ir._run import run
 from jax_custom_ar._fuse.match._chain import Chain
 from jax_custom_ar._fuse.match._fp8 import LIMIT, ROWS_FILLED, Fp8, find_fp8
 from jax_custom_ar._fuse.match._sums import Addition, addition, check_sum
+from jax_custom_ar._ir._graph import CAST, Graph, Miss, dtype, shape
+from jax_custom_ar._ir._program import Program, Step, Value, from_jaxpr
+from jax_custom_ar._ir._respell import respelled
+from jax_custom_ar._ir._run import run
 from jax_custom_ar._rules import _sharding
 from jax_custom_ar._rules._transposes import retype
 

@@ -12,13 +12,13 @@ from jax_custom_ar._api._sharded_rms_norm import sharded_rms_norm
 from jax_custom_ar._call._arguments import FLOATS
 from jax_custom_ar._call._leaves import MAX_LEAVES
 from jax_custom_ar._fuse._findings import Findings
-from jax_custom_ar._fuse.ir._graph import Graph, dtype, shape
-from jax_custom_ar._fuse.ir._program import Program, Step, Value
 from jax_custom_ar._fuse.match._bundles import Bundle
 from jax_custom_ar._fuse.match._chain import Chain
 from jax_custom_ar._fuse.match._chains import Why
 from jax_custom_ar._fuse.match._norms import Norm, Weight, find_norms
 from jax_custom_ar._fuse.match._sums import Term
+from jax_custom_ar._ir._graph import Graph, dtype, shape
+from jax_custom_ar._ir._program import Program, Step, Value
 from jax_custom_ar._rules._transposes import retype, varying
 
 

@@ -17,10 +17,10 @@ from jax_custom_ar._fuse._either import Either
 from jax_custom_ar._fuse._findings import XLA_SCOPE, Findings
 from jax_custom_ar._fuse._gathers import with_one_gather
 from jax_custom_ar._fuse._next_matmuls import Spliced, with_next_matmuls
-from jax_custom_ar._fuse.ir._graph import Graph, is_rounding, with_whole_columns
-from jax_custom_ar._fuse.ir._program import Program, Step, Value
 from jax_custom_ar._fuse.match import _split
 from jax_custom_ar._fuse.match._bundles import Bundle
+from jax_custom_ar._ir._graph import Graph, is_rounding, with_whole_columns
+from jax_custom_ar._ir._program import Program, Step, Value
 from jax_custom_ar._rules._dispatch import dispatch
 from jax_custom_ar._rules._transposes import retype
 

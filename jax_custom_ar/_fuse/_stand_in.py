@@ -16,8 +16,8 @@ from jax.interpreters import ad, mlir
 
 from jax_custom_ar._base import _compat
 from jax_custom_ar._call._call import Call
-from jax_custom_ar._fuse.ir._graph import Miss
-from jax_custom_ar._fuse.ir._program import STAND_IN
+from jax_custom_ar._ir._graph import Miss
+from jax_custom_ar._ir._program import STAND_IN
 from jax_custom_ar._peers._places import Target
 from jax_custom_ar._rules import _lowering
 

@@ -18,8 +18,9 @@ from jax_custom_ar._fuse import _calls, _placement
 from jax_custom_ar._fuse._asking import Outputs, ask
 from jax_custom_ar._fuse._either import Either
 from jax_custom_ar._fuse._stand_in import stand_in
-from jax_custom_ar._fuse.ir._derivatives import graft
-from jax_custom_ar._fuse.ir._graph import (
+from jax_custom_ar._fuse.match import _split
+from jax_custom_ar._ir._derivatives import graft
+from jax_custom_ar._ir._graph import (
     PLACEMENTS,
     Graph,
     Miss,
@@ -27,9 +28,8 @@ from jax_custom_ar._fuse.ir._graph import (
     shape,
     with_whole_columns,
 )
-from jax_custom_ar._fuse.ir._program import Program, Step, Value, free_axes
-from jax_custom_ar._fuse.ir._run import apply, run
-from jax_custom_ar._fuse.match import _split
+from jax_custom_ar._ir._program import Program, Step, Value, free_axes
+from jax_custom_ar._ir._run import apply, run
 from jax_custom_ar._rules import _sharding
 from jax_custom_ar._rules._sharding import Layout
 

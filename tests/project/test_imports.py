@@ -15,6 +15,7 @@ LAYERS = (
     ("_base", "_ffi"),
     ("_planner",),
     ("_call",),
+    ("_ir",),
     ("_peers",),
     ("_rules",),
     ("_api",),

@@ -9,11 +9,11 @@ from typing import TypeVar
 
 from jax.extend.core import Var
 
-from jax_custom_ar._fuse.ir._graph import Graph, Miss, is_rounding, shape
-from jax_custom_ar._fuse.ir._program import Program, Step, Value
 from jax_custom_ar._fuse.match import _split
 from jax_custom_ar._fuse.match._chain import Chain, check_derivative
 from jax_custom_ar._fuse.match._sums import Term, check_sum, is_sum
+from jax_custom_ar._ir._graph import Graph, Miss, is_rounding, shape
+from jax_custom_ar._ir._program import Program, Step, Value
 
 _T = TypeVar("_T")
 

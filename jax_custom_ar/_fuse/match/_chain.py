@@ -6,10 +6,10 @@ from typing import Any
 from jax.ad_checkpoint import Recompute
 from jax.extend.core import Var
 
-from jax_custom_ar._fuse.ir._graph import Graph, Miss
-from jax_custom_ar._fuse.ir._program import PLACED, Program, Step, Value, free_axes
 from jax_custom_ar._fuse.match._fp8 import Fp8
 from jax_custom_ar._fuse.match._sums import Term, is_sum
+from jax_custom_ar._ir._graph import Graph, Miss
+from jax_custom_ar._ir._program import PLACED, Program, Step, Value, free_axes
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -88,6 +88,13 @@ class Chain:
         """The results that later steps may read with whole columns."""
         offered = self.has_norm and not self.written and not self.checkpointed
         return self.residuals + self.norms if offered else ()
+
+    def in_words(self, term: Term) -> tuple[str, ...]:
+        """What the call does to one of its terms."""
+        steps = ["psum_scatter" if self.scatters else "psum", *["scale"] * term.scaled]
+        steps += ["bias"] * ("bias" in self.operands) + ["norm"] * self.pre_norm
+        steps += ["residual"] * ("residual" in self.operands)
+        return (*steps, "layer_norm" if self.centred else "norm", *["fp8"] * bool(self.fp8))
 
     def anchor(self, graph: Graph) -> Step:
         """The step in whose place the call goes."""

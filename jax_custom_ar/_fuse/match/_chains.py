@@ -6,7 +6,12 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax.extend.core import Var
 
-from jax_custom_ar._fuse.ir._graph import (
+from jax_custom_ar._fuse.match import _split
+from jax_custom_ar._fuse.match._chain import Chain, check_derivative, enters_checkpoint
+from jax_custom_ar._fuse.match._fp8 import find_fp8
+from jax_custom_ar._fuse.match._norms import Norm, Weight, find_norms
+from jax_custom_ar._fuse.match._sums import Addition, addition, check_sum, name_operands
+from jax_custom_ar._ir._graph import (
     ADDS,
     CAST,
     Graph,
@@ -17,12 +22,7 @@ from jax_custom_ar._fuse.ir._graph import (
     is_rounding,
     shape,
 )
-from jax_custom_ar._fuse.ir._program import Step, Value, variables
-from jax_custom_ar._fuse.match import _split
-from jax_custom_ar._fuse.match._chain import Chain, check_derivative, enters_checkpoint
-from jax_custom_ar._fuse.match._fp8 import find_fp8
-from jax_custom_ar._fuse.match._norms import Norm, Weight, find_norms
-from jax_custom_ar._fuse.match._sums import Addition, addition, check_sum, name_operands
+from jax_custom_ar._ir._program import Step, Value, variables
 from jax_custom_ar._rules._transposes import varying
 
 

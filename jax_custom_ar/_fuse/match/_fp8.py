@@ -8,9 +8,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax.extend.core import Var
 
-from jax_custom_ar._fuse.ir._graph import CAST, Graph, Miss, dtype, is_reshape, is_rounding, shape
-from jax_custom_ar._fuse.ir._program import Step, Value, variables
 from jax_custom_ar._fuse.match._statistics import keeps_rows
+from jax_custom_ar._ir._graph import CAST, Graph, Miss, dtype, is_reshape, is_rounding, shape
+from jax_custom_ar._ir._program import Step, Value, variables
 
 LIMIT = 448.0
 ROWS_FILLED = "codes for each row"  # a made-up step, on the norm and its rows' largest magnitudes

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Collection
 
-from jax_custom_ar._fuse.ir._graph import Graph, Miss
-from jax_custom_ar._fuse.ir._program import PSUMS, Step
 from jax_custom_ar._fuse.match._chain import Chain, check_derivative
 from jax_custom_ar._fuse.match._split import NoSum, sums_columns
 from jax_custom_ar._fuse.match._sums import check_sum, is_sum, total
+from jax_custom_ar._ir._graph import Graph, Miss
+from jax_custom_ar._ir._program import PSUMS, Step
 
 
 def _is_candidate(step: Step) -> bool:

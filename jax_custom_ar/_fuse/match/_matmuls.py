@@ -7,9 +7,9 @@ from collections.abc import Iterator
 import jax
 from jax.extend.core import Var
 
-from jax_custom_ar._fuse.ir._graph import Graph, dtype, is_exact, is_reshape, is_rounding, shape
-from jax_custom_ar._fuse.ir._program import Step, Value
 from jax_custom_ar._fuse.match import _split
+from jax_custom_ar._ir._graph import Graph, dtype, is_exact, is_reshape, is_rounding, shape
+from jax_custom_ar._ir._program import Step, Value
 
 
 def _only_relabels(step: Step) -> bool:

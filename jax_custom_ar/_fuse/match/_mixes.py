@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 
 from jax_custom_ar._call._arguments import FLOATS
-from jax_custom_ar._fuse.ir._graph import Graph, dtype, is_rounding, shape
-from jax_custom_ar._fuse.ir._program import Step, Value
+from jax_custom_ar._ir._graph import Graph, dtype, is_rounding, shape
+from jax_custom_ar._ir._program import Step, Value
 
 ENDS = ("transpose", "reduce_sum", "dot_general")
 Dims = tuple[int, ...]

@@ -8,14 +8,6 @@ from collections.abc import Iterator
 import jax.numpy as jnp
 from jax.extend.core import Var
 
-from jax_custom_ar._fuse.ir._graph import (
-    Graph,
-    Miss,
-    dtype,
-    is_rounding,
-    shape,
-)
-from jax_custom_ar._fuse.ir._program import Step, Value
 from jax_custom_ar._fuse.match._statistics import (
     Statistic,
     eps_of,
@@ -24,6 +16,14 @@ from jax_custom_ar._fuse.match._statistics import (
     less_its_mean,
     statistic,
 )
+from jax_custom_ar._ir._graph import (
+    Graph,
+    Miss,
+    dtype,
+    is_rounding,
+    shape,
+)
+from jax_custom_ar._ir._program import Step, Value
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -12,10 +12,10 @@ from collections.abc import Collection, Hashable, Sequence
 import jax.numpy as jnp
 from jax.extend.core import Var
 
-from jax_custom_ar._fuse.ir._graph import Graph, dtype, mesh, shape
-from jax_custom_ar._fuse.ir._program import MATMULS, PSUMS, SCATTER, Step, Value, variables
 from jax_custom_ar._fuse.match import _split
 from jax_custom_ar._fuse.match._bundles import Bundle
+from jax_custom_ar._ir._graph import Graph, dtype, mesh, shape
+from jax_custom_ar._ir._program import MATMULS, PSUMS, SCATTER, Step, Value, variables
 
 
 def _typed_axes(step: Step) -> frozenset[Hashable]:

@@ -13,9 +13,9 @@ from jax import lax
 
 from jax_custom_ar._base._axes import Axes, entry_axes
 from jax_custom_ar._call._arguments import FLOATS, Shape
-from jax_custom_ar._fuse.ir._graph import PLACEMENTS, Graph, Miss, dtype, shape
-from jax_custom_ar._fuse.ir._program import MATMULS, Step, Value, free_axes
 from jax_custom_ar._fuse.match._mixes import Mix
+from jax_custom_ar._ir._graph import PLACEMENTS, Graph, Miss, dtype, shape
+from jax_custom_ar._ir._program import MATMULS, Step, Value, free_axes
 from jax_custom_ar._rules._sharding import Layout
 
 Sizes = Mapping[Any, int]

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.extend.core import Var
 
 from jax_custom_ar._call._arguments import FLOATS
-from jax_custom_ar._fuse.ir._graph import (
+from jax_custom_ar._ir._graph import (
     Graph,
     Miss,
     dtype,
@@ -17,7 +17,7 @@ from jax_custom_ar._fuse.ir._graph import (
     mesh,
     shape,
 )
-from jax_custom_ar._fuse.ir._program import PSUMS, Step, Value
+from jax_custom_ar._ir._program import PSUMS, Step, Value
 
 
 def exponent(graph: Graph, step: Step) -> float | None:

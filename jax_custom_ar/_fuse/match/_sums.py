@@ -9,7 +9,9 @@ import jax.numpy as jnp
 from jax.extend.core import Var
 
 from jax_custom_ar._call._arguments import FLOATS
-from jax_custom_ar._fuse.ir._graph import (
+from jax_custom_ar._fuse.match import _split
+from jax_custom_ar._fuse.match._mixes import ENDS, Mix, find_mix
+from jax_custom_ar._ir._graph import (
     ADDS,
     Graph,
     Miss,
@@ -20,9 +22,7 @@ from jax_custom_ar._fuse.ir._graph import (
     is_rounding,
     shape,
 )
-from jax_custom_ar._fuse.ir._program import MATMULS, PSUMS, SCATTER, Step, Value
-from jax_custom_ar._fuse.match import _split
-from jax_custom_ar._fuse.match._mixes import ENDS, Mix, find_mix
+from jax_custom_ar._ir._program import MATMULS, PSUMS, SCATTER, Step, Value
 
 
 @dataclasses.dataclass(frozen=True)

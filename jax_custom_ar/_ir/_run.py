@@ -10,7 +10,7 @@ import jax
 from jax.extend import source_info_util
 from jax.extend.core import Literal, Var
 
-from jax_custom_ar._fuse.ir._program import Program, Step, Value, variables
+from jax_custom_ar._ir._program import Program, Step, Value, variables
 
 _Values = dict[Var, Any]
 

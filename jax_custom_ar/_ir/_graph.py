@@ -10,7 +10,7 @@ import numpy as np
 from jax.extend.core import Literal, Var
 
 from jax_custom_ar._call._arguments import FLOATS
-from jax_custom_ar._fuse.ir._program import PSUMS, Program, Step, Value, may_sum, variables
+from jax_custom_ar._ir._program import PSUMS, Program, Step, Value, may_sum, variables
 
 CAST = "convert_element_type"
 PLACEMENTS = ("sharding_constraint", "reshard")

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from jax_custom_ar._fuse.ir._graph import Graph, dtype, shape
-from jax_custom_ar._fuse.ir._program import Program, Step, Value
-from jax_custom_ar._fuse.ir._run import apply
+from jax_custom_ar._ir._graph import Graph, dtype, shape
+from jax_custom_ar._ir._program import Program, Step, Value
+from jax_custom_ar._ir._run import apply
 
 
 def _unchanged(graph: Graph, step: Step) -> Value | None:
