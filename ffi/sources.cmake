@@ -5,7 +5,8 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 set(FFI_DIR "${CMAKE_CURRENT_LIST_DIR}")
-set(LAUNCH_SOURCES exchanges.cc group.cc kernels.cc launch.cc matmul.cc shapes.cc)
+set(LAUNCH_SOURCES exchanges.cc group.cc kernels.cc launch.cc matmul.cc row_program.cc
+                   row_source.cc shapes.cc)
 list(TRANSFORM LAUNCH_SOURCES PREPEND "${FFI_DIR}/host/")
 file(GLOB MODULE_SOURCES CONFIGURE_DEPENDS "${FFI_DIR}/binding/*.cc")
 list(APPEND MODULE_SOURCES "${FFI_DIR}/host/call_site.cc" "${FFI_DIR}/host/registry.cc")

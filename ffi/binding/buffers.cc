@@ -9,7 +9,7 @@ namespace {
 int bits_of(Element element) {
   using enum Element;
   if (element == kE2m1) return 4;
-  if (element == kE4m3 || element == kE8m0 || element == kInt8) return 8;
+  if (element == kE4m3 || element == kE8m0 || element == kInt8 || element == kBool) return 8;
   return element == kBfloat16 || element == kFloat16 ? 16 : 32;
 }
 

@@ -18,6 +18,7 @@ enum class Element {
   kE8m0,
   kE2m1,
   kInt8,
+  kBool,
   kOther
 };
 

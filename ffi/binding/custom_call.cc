@@ -12,8 +12,14 @@ CustomCall::CustomCall(AttributeReader& read, Roles&& roles)
   const std::string sizes = read.text({.name = "leaves", .otherwise = ""});
   if (sizes.empty()) {
     source_.emplace(read, roles);
-    if (!collective_.starts()) epilogue_.emplace(read, roles, source_->columns());
-    matmuls_.emplace(read, roles);
+    const std::string text =
+        collective_.starts() ? "" : read.text({.name = "row_program", .otherwise = ""});
+    if (!text.empty()) {
+      row_program_.emplace(read, roles, text, source_->columns());
+    } else {
+      if (!collective_.starts()) epilogue_.emplace(read, roles, source_->columns());
+      matmuls_.emplace(read, roles);
+    }
   } else {
     leaves_.emplace(read, roles, sizes);
   }
@@ -25,6 +31,7 @@ CustomCall::CustomCall(AttributeReader& read, Roles&& roles)
   const Exchange& exchange = *plan().exchange;
   if (leaves_) leaves_->check(exchange);
   if (epilogue_) epilogue_->check(exchange, collective_.halves());
+  if (row_program_) row_program_->check(exchange, collective_.halves());
   if (matmuls_) matmuls_->check(source_->x(), exchange);
   identity_ = read.identity();
 }
@@ -40,6 +47,7 @@ Call CustomCall::bind(std::span<const Buffer> given, size_t operands) const {
   collective_.bind(buffers, call);
   if (leaves_) leaves_->bind(buffers, call);
   if (epilogue_) epilogue_->bind(buffers, call);
+  if (row_program_) row_program_->bind(buffers, call);
   if (matmuls_) matmuls_->bind(buffers, call);
   return call;
 }

@@ -9,6 +9,7 @@
 #include "binding/leaves.h"
 #include "binding/matmuls.h"
 #include "binding/migration.h"
+#include "binding/program.h"
 #include "binding/source.h"
 
 namespace car::binding {
@@ -33,10 +34,11 @@ class CustomCall {
   int shares() const { return collective_.halves() == Halves::kGather ? plan().world : 1; }
 
   Collective collective_;
-  std::optional<Leaves> leaves_;  // or else the next three
+  std::optional<Leaves> leaves_;  // or else the next four
   std::optional<Source> source_;
   std::optional<Epilogue> epilogue_;  // which a start lacks
   std::optional<Matmuls> matmuls_;
+  std::optional<Program> row_program_;  // in the place of those two
   std::string program_, description_;
   size_t operands_, buffers_;
   uint64_t identity_;

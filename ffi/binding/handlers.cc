@@ -53,9 +53,9 @@ binding::Attributes attributes_of(const ffi::Dictionary& dictionary) {
 }
 
 Buffer buffer_of(const ffi::AnyBuffer& buffer) {
-  constexpr ffi::DataType kElements[] = {ffi::BF16,      ffi::F16,      ffi::F32,
-                                         ffi::S32,       ffi::U32,      ffi::F8E4M3FN,
-                                         ffi::F8E8M0FNU, ffi::F4E2M1FN, ffi::S8};
+  constexpr ffi::DataType kElements[] = {ffi::BF16, ffi::F16,      ffi::F32,       ffi::S32,
+                                         ffi::U32,  ffi::F8E4M3FN, ffi::F8E8M0FNU, ffi::F4E2M1FN,
+                                         ffi::S8,   ffi::PRED};
   const auto element = std::ranges::find(kElements, buffer.element_type()) - kElements;
   char* data = static_cast<char*>(buffer.untyped_data());
   return {data ? data : binding::kNowhere, binding::Element(element),

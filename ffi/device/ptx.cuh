@@ -72,6 +72,19 @@ CAR_DEVICE float divide(float a, float b) { return __fdiv_rn(a, b); }
 CAR_DEVICE float reciprocal(float a) { return __frcp_rn(a); }
 CAR_DEVICE float inverse_root(float a) { return rsqrtf(a); }
 
+// Within two units in the last place, as XLA divides.
+CAR_DEVICE float quick_divide(float a, float b) {
+  float quotient;
+  asm("div.full.f32 %0, %1, %2;" : "=f"(quotient) : "f"(a), "f"(b));
+  return quotient;
+}
+
+CAR_DEVICE float greatest_or_nan(float a, float b) {
+  float greatest;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(greatest) : "f"(a), "f"(b));
+  return greatest;
+}
+
 CAR_DEVICE float least(float a, float b) { return fminf(a, b); }
 CAR_DEVICE float greatest(float a, float b) { return fmaxf(a, b); }
 CAR_DEVICE float magnitude(float a) { return fabsf(a); }

@@ -1,11 +1,13 @@
 // What is to be launched, and how much of a GPU it may take.
 #pragma once
 
+#include <memory>
 #include <span>
 #include <string_view>
 #include <vector>
 
 #include "host/exchanges.h"
+#include "host/row_program.h"
 #include "shared/params.h"
 
 namespace car {
@@ -39,7 +41,9 @@ struct Call {
   std::string_view program;  // tells the call's program from others
   // With several arrays, `elements` and `columns` are unused. So are tensors in `params`.
   std::vector<Leaf> leaves;
-  uint32_t leaf_rows = 0;  // of each, for a norm
+  uint32_t leaf_rows = 0;                         // of each, for a norm
+  std::shared_ptr<const RowProgram> row_program;  // in the place of the named epilogue
+  ProgramBuffers program_buffers{};
   Matmul first, next;
   std::span<const char> next_weight;  // of a matmul that is XLA's, to prefetch
 

@@ -22,6 +22,10 @@ struct Key {
   if (a.spec.name != b.spec.name) return a.spec.name < b.spec.name;
     CAR_SPEC_FIELDS(CAR_COMPARE)
 #undef CAR_COMPARE
+    // Equal Specs both have a program, or neither has.
+    if (a.program != b.program) {
+      if (const int order = a.program->text().compare(b.program->text())) return order < 0;
+    }
     return std::tie(a.skeleton, a.algorithm.type) < std::tie(b.skeleton, b.algorithm.type);
   }
 };
@@ -53,6 +57,7 @@ std::string Kernel::name() const {
   constexpr const char* kDtypes[] = {"_bfloat16", "_float16", "_float32"};
   std::string text = "jax_custom_ar_" + std::string(skeleton);
   if (!algorithm.type.empty()) text += "_" + std::string(algorithm.type);
+  if (program) text += "_program";
   return text + kDtypes[int(spec.dtype)];
 }
 
@@ -68,10 +73,12 @@ std::string Kernel::source() const {
   text += "#include \"device/kernels/" + body + ".cuh\"\n";
   if (!algorithm.type.empty()) {
     text += "#include \"device/exchange/" + std::string(algorithm.file) + ".cuh\"\n";
-    body += "<" + std::string(algorithm.type) + ">";
+    body += "<" + std::string(algorithm.type) + (program ? ", RowEpilogue>" : ">");
   }
+  if (program) text += program->source(spec);
   const std::string parameters = spec.box_rows                ? "MatmulParams"
                                  : spec.rows == Rows::kLeaves ? "LeafParams"
+                                 : program                    ? "ProgramParams"
                                                               : "Params";
   return text + "namespace car {\nCAR_KERNEL(" + name() + ", " + parameters + ") { " + body +
          "(p); }\n}\n";

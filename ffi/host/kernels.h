@@ -2,9 +2,11 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <string>
 #include <string_view>
 
+#include "host/row_program.h"
 #include "host/runtime.h"
 
 namespace car {
@@ -18,6 +20,7 @@ struct Kernel {
   std::string_view skeleton;  // a file of device/kernels/, and the function in it
   Algorithm algorithm;        // empty if the skeleton takes none
   Spec spec;
+  std::shared_ptr<const RowProgram> program;
 
   std::string name() const;
   // It is made of the constants above alone, and so has no text from a user's program.

@@ -98,7 +98,8 @@ Launch::Launch(Call call, const Limits& limits, std::optional<Shape> shape)
   const Fit chosen = fit_call(call, limits, shape);
   if (!chosen.teams) throw std::invalid_argument("no kernel fits this call");
   Params& p = params_ = call.params;
-  kernel_ = {skeleton_of(call), call.exchange->algorithm, call.spec};
+  kernel_ = {skeleton_of(call), call.exchange->algorithm, call.spec, call.row_program};
+  program_buffers_ = call.program_buffers;
   Spec& s = kernel_.spec;
   s.rows = chosen.rows;
   s.vectors = chosen.vectors;
@@ -265,6 +266,10 @@ void Launch::run(void* stream) const {
   if (leaves_) {
     LeafParams p = *leaves_;
     return launch_pieces(static_cast<Params&>(p) = params_, stream);
+  }
+  if (kernel_.program) {
+    ProgramParams p{params_, program_buffers_};
+    return launch_pieces(p, stream);
   }
   Params p = params_;
   first_.run(stream);

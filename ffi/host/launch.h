@@ -39,6 +39,7 @@ class Launch {
 
   Params params_;
   std::shared_ptr<LeafParams> leaves_;  // all but its Params, if the call has several arrays
+  ProgramBuffers program_buffers_;
   Kernel kernel_;
   std::optional<Kernel> totals_;  // follows it, in a backward call that has any
   MatmulLaunch first_, next_;

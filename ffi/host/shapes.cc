@@ -184,13 +184,14 @@ class Chooser {
 
   Fit narrow(int vectors) const {
     // An expert source has a whole warp fetch each row's terms.
-    if (!local() || experts() || !spec_.norm) return {};
+    if (!local() || experts() || !(spec_.norm || spec_.program)) return {};
     const uint32_t word = call_.values_per_word();
     // Lanes store float32 in pairs, and values that share a scale must lie side by side in them.
     uint32_t lanes = std::max(2u, std::bit_ceil(ceil_div(uint32_t(spec_.columns), word * vectors)));
     if (spec_.has_scales() && spec_.scale_scope() == ScaleScope::kLanes) {
       lanes = std::max(lanes, spec_.quant_block / word);
     }
+    lanes = std::max(lanes, spec_.widest_group / word);
     if (lanes > kWarp) return {};
     const uint64_t threads = std::bit_ceil(uint64_t(p_.total_rows) * lanes);
     return {.rows = Rows::kNarrow,
@@ -251,7 +252,8 @@ class Chooser {
   int resident(int vectors, Rows rows) const {
     if (!local() || rows == Rows::kGeneral) return kMostThreads;
     if (spec_.backward) return 2 * kMostThreads;
-    const bool plain = spec_.quant <= Quant::kFp8 && !spec_.subtract_mean && spec_.is_light();
+    const bool plain =
+        spec_.quant <= Quant::kFp8 && !spec_.subtract_mean && !spec_.program && spec_.is_light();
     if (vectors == 1) return rows == Rows::kNarrow && plain ? 1280 : kMostThreads;
     if (vectors == 2) return !experts() && spec_.operand_words() <= 6 ? 1024 : kMostThreads;
     return spec_.is_light() ? 768 : kMostThreads;

@@ -1,6 +1,7 @@
 // What the host tells a kernel at each launch. Its constants are in spec.h.
 #pragma once
 
+#include "shared/row_types.h"
 #include "shared/spec.h"
 
 namespace car {
@@ -82,6 +83,21 @@ struct Params {
   Tensor ticket;  // which a start gives its finish
   Peers pair;     // the ranks' channel for those two
 };
+
+// Row r of the call reads its row r / repeats % rows.
+struct ProgramInput {
+  Tensor tensor;
+  uint32_t repeats, rows;
+};
+
+struct ProgramBuffers {
+  Tensor results[kMaxProgramResults];
+  ProgramInput inputs[kMaxProgramInputs];
+  int record_bytes[kMaxProgramResults];  // of a row of each result, or 0 unless it is gathered
+};
+
+// What the kernel of a row program is told.
+struct ProgramParams : Params, ProgramBuffers {};
 
 constexpr int kMaxLeaves = 96;
 // A search for a row's leaf misses the constant cache at each step, so the first rows are listed.

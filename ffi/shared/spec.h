@@ -84,6 +84,14 @@ enum class Stored : uint8_t { kAbsent, kAsX, kWider };
   FIELD(bool, power_of_two)                                                                        \
   FIELD(bool, has_min_scale)                                                                       \
   FIELD(bool, has_max_abs)                                                                         \
+  /* A row program. With one, `norm` says whether it reduces over the row. */                      \
+  FIELD(bool, program)                                                                             \
+  FIELD(uint32_t, inputs_by_row)    /* a bit for each that has every row */                        \
+  FIELD(uint32_t, inputs_by_run)    /* or some rows, each for a run of the call's */               \
+  FIELD(int, program_words)         /* of its inputs, for each of a thread's vectors */            \
+  FIELD(int, program_results)                                                                      \
+  FIELD(int, widest_group)          /* of columns that it reduces */                               \
+  FIELD(int, record_words)          /* of a row of its gathered results */                         \
   /* The backward pass. */                                                                         \
   FIELD(bool, backward)                                                                            \
   FIELD(bool, weight_total)                                                                        \
@@ -107,7 +115,8 @@ struct Spec {
 
   // What a thread holds of the epilogue's operands, for each of its vectors.
   constexpr int operand_words() const {
-    return int(bias) + int(pre_weight) + int(residual) + int(weight) + int(norm_bias);
+    return int(bias) + int(pre_weight) + int(residual) + int(weight) + int(norm_bias) +
+           program_words;
   }
 
   // Whether it holds little beside its row, the residual and a weight.
@@ -140,18 +149,21 @@ struct Spec {
 
 // With a sharded residual, a finished row of each result travels as one record. These are bytes.
 struct RecordSections {
-  int norm, quant, scales;
+  int norm, quant, scales, program;
 
   constexpr explicit RecordSections(const Spec& s)
       : norm(s.out_norm ? s.columns * (s.wide_norm ? 4 : s.element_bytes()) : 0),
         quant(s.quant != Quant::kNone ? s.columns >> s.fp4() : 0),
-        scales(s.scale_blocks() * (s.float_scales() ? 4 : 1)) {}
+        scales(s.scale_blocks() * (s.float_scales() ? 4 : 1)),
+        program(s.record_words * kWordBytes) {}
 
   constexpr int first_quant_word() const { return ceil_div(norm, kWordBytes); }
   constexpr int first_scale_word() const {
     return first_quant_word() + ceil_div(quant, kWordBytes);
   }
-  constexpr int words() const { return first_scale_word() + ceil_div(scales, kWordBytes); }
+  constexpr int words() const {
+    return first_scale_word() + ceil_div(scales + program, kWordBytes);
+  }
   // Between records in a buffer: whole cache lines.
   constexpr int64_t bytes() const { return round_up(int64_t(words()) * kWordBytes, 128); }
 };

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
+from jax_custom_ar._api._row_function import RowFunction, before
 from jax_custom_ar._base._axes import AxisName, resolve_axes
 from jax_custom_ar._call._arguments import FLOATS, array, dimension, flag
 from jax_custom_ar._call._call import Call, norm_output
@@ -40,6 +41,8 @@ def all_gather(
     axis: int = 0,
     tiled: bool = False,
     to: Typing = "varying",
+    first: RowFunction | None = None,
+    has_aux: bool = False,
     strategy: str = "auto",
 ) -> Any:
     """Every rank's `x` in rank order, as `lax.all_gather`.
@@ -51,6 +54,9 @@ def all_gather(
       axis: the dimension along which they are put.
       tiled: whether they are joined along one that `x` has, and not stacked along a new one.
       to: how `shard_map` types the result. "invarying" is replicated.
+      first: a function of `x` that treats its rows independently. It runs inside the kernel, and
+        its results are gathered in the place of `x`, which is then one array. It needs `tiled`.
+      has_aux: whether `first` returns a pair, of which the second stays this rank's own.
       strategy: how the ranks exchange their data; see docs/strategies.md.
     """
     collective, tiled = _read(axis_name, to, strategy), flag("tiled", tiled)
@@ -62,7 +68,18 @@ def all_gather(
             return lax.all_gather(own, collective.axes, axis=at, tiled=tiled, to=to)
         return _gather(own if tiled else jnp.expand_dims(own, at), collective, at)
 
-    return jax.tree.map(gather, x)
+    if first is None and has_aux:
+        raise ValueError("has_aux is True, but there is no function first")
+    if first is None:
+        return jax.tree.map(gather, x)
+    if not tiled:
+        raise ValueError("first needs tiled=True; give x a dimension for the ranks")
+    call, operands = Call.read(as_varying(array("x", x), collective.axes), collective, None)
+    call.source.check(operands)
+    # Its results may have another rank, so a negative axis counts in x.
+    axis = dimension("axis", axis, operands["x"].ndim, operands["x"].ndim - 1)
+    call = call.across(dimension=axis)
+    return before(call, operands["x"], first, flag("has_aux", has_aux), gather)
 
 
 @shows_options

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_custom_ar._api._row_function import RowFunction, after
 from jax_custom_ar._base._axes import AxisName, resolve_axes
 from jax_custom_ar._call._arguments import FLOATS
 from jax_custom_ar._call._call import Call
@@ -37,16 +38,22 @@ def _for_tree(collective: Collective, arrays: list[Any]) -> Collective:
     return collective
 
 
-def all_reduce(x: Any, axis_name: AxisName, *, strategy: str = "auto") -> Any:
+def all_reduce(
+    x: Any, axis_name: AxisName, *, then: RowFunction | None = None, strategy: str = "auto"
+) -> Any:
     """Sums `x` over ranks as `lax.psum` does. Our kernels add in float32 and in rank order.
 
     Args:
       x: an array, an `ExpertSum`, an `ExpertGather`, or a pytree of them. Dtypes other than
         bfloat16, float16 and float32 go to `lax.psum`. Small arrays of one dtype share a launch.
       axis_name: a `shard_map` or `vmap` axis, or a tuple of them.
+      then: a function of the sum that treats its rows independently. It runs inside the kernel,
+        and its results are returned. `x` is then one array or source, in one of those dtypes.
       strategy: how the ranks exchange their data; see docs/strategies.md.
     """
     collective = Collective.read(*resolve_axes(axis_name), strategy)
+    if then is not None:
+        return after(*Call.read(x, collective, None), then)
     leaves, tree = jax.tree.flatten(x, is_source)
     small: dict[Any, dict[int, jax.Array]] = collections.defaultdict(dict)
     plain = (Call.read(leaf, None, None)[1]["x"] for leaf in leaves if not is_source(leaf))

@@ -5,6 +5,7 @@ from typing import Any, Unpack
 import jax
 from jax import lax
 
+from jax_custom_ar._api._row_function import RowFunction, after
 from jax_custom_ar._base._axes import AxisName, resolve_axes
 from jax_custom_ar._call._arguments import FLOATS, Arrays, dimension, flag
 from jax_custom_ar._call._call import Call, norm_output
@@ -16,10 +17,11 @@ from jax_custom_ar._call._source import PLAIN, Input, is_source
 from jax_custom_ar._rules._dispatch import dispatch
 
 
-def _along(call: Call, operands: Arrays, given: Any) -> tuple[Call, Arrays]:
+def _along(call: Call, operands: Arrays, given: Any, rows: bool = False) -> tuple[Call, Arrays]:
     call.source.check(operands)
     rank = len(call.source.shape(operands))
-    found = dimension("scatter_dimension", given, rank, rank - 1 if call.keeps_rows else None)
+    usable = rank - 1 if rows or call.keeps_rows else None
+    found = dimension("scatter_dimension", given, rank, usable)
     return call.across(dimension=found), operands | {"x": as_varying(operands["x"], call.axes)}
 
 
@@ -29,6 +31,7 @@ def reduce_scatter(
     *,
     scatter_dimension: int = 0,
     tiled: bool = False,
+    then: RowFunction | None = None,
     strategy: str = "auto",
 ) -> Any:
     """This rank's share of the sum of `x`, as `lax.psum_scatter`, in float32 and in rank order.
@@ -39,27 +42,30 @@ def reduce_scatter(
       axis_name: a `shard_map` or `vmap` axis, or a tuple of them.
       scatter_dimension: the one that the ranks share out.
       tiled: whether each rank keeps a part of it. If not, it has one element a rank, and goes.
+      then: as for `all_reduce`, of this rank's share. The last dimension must stay whole.
       strategy: how the ranks exchange their data; see docs/strategies.md.
     """
     collective = Collective.read_half("scatter", *resolve_axes(axis_name), strategy)
     tiled = flag("tiled", tiled)
 
-    def scatter(leaf: Any) -> jax.Array:
+    def scatter(leaf: Any) -> Any:
         call, operands = Call.read(leaf, collective, None)
-        if call.source == PLAIN and operands["x"].dtype not in FLOATS:
+        if then is None and call.source == PLAIN and operands["x"].dtype not in FLOATS:
             at = dimension("scatter_dimension", scatter_dimension, operands["x"].ndim)
             return lax.psum_scatter(operands["x"], call.axes, scatter_dimension=at, tiled=tiled)
-        call, operands = _along(call, operands, scatter_dimension)
+        call, operands = _along(call, operands, scatter_dimension, rows=then is not None)
         at, shape = call.ranks.dimension, call.source.shape(operands)
         if not tiled and shape[at] != collective.world:
             raise ValueError(
                 f"x has shape {shape}, but without tiled=True its dimension {at} must have one "
                 f"element for each of the {collective.world} ranks"
             )
+        if then is not None:
+            return after(call, operands, then, None if tiled else at)
         share = dispatch(call, operands)["sum"]
         return share if tiled else share.squeeze(at)
 
-    return jax.tree.map(scatter, x, is_leaf=is_source)
+    return jax.tree.map(scatter, x, is_leaf=is_source) if then is None else scatter(x)
 
 
 @shows_options

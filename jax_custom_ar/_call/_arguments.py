@@ -63,7 +63,7 @@ def dimension(name: str, value: Any, rank: int, usable: int | None = None) -> in
         raise TypeError(f"{name} is {value!r}; pass a Python int")
     found = int(value) + rank * (int(value) < 0)
     if not 0 <= found < (rank if usable is None else usable):
-        last = "" if usable is None else ", and a norm needs the last one whole"
+        last = "" if usable is None else ", and rows need the last one whole"
         raise ValueError(f"{name} is {value}, but there are {rank} dimensions{last}")
     return found
 

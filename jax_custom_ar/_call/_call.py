@@ -113,9 +113,13 @@ class Call:
         return self.epilogue.quant if self.epilogue else None
 
     @property
+    def has_epilogue(self) -> bool:
+        return self.epilogue is not None
+
+    @property
     def keeps_rows(self) -> bool:
         """Whether the kernel must keep to the rows of `x`. A plain sum is cut wherever suits it."""
-        return self.epilogue is not None or self.source != PLAIN
+        return self.has_epilogue or self.source != PLAIN
 
     @property
     def name(self) -> str:
@@ -162,7 +166,7 @@ class Call:
 
     def scratch(self, rows: int, columns: int) -> Shape | None:
         """The shape of the float32 result that is the kernel's own, if it needs one."""
-        if not self.epilogue or columns <= SHARED_ROW_COLUMNS:
+        if not self.has_epilogue or columns <= SHARED_ROW_COLUMNS:
             return None
         copies = 1 if self.ranks.stacked is None else self.ranks.world
         return copies, min(rows, _SCRATCH_ROWS), -(-columns // 8) * 8
@@ -195,7 +199,7 @@ class Call:
             strategy=ranks.strategy,
             default_strategy=ranks.default_strategy,
             vmap=ranks.stacked is not None,
-            epilogue=self.epilogue is not None,
+            epilogue=self.has_epilogue,
             world=ranks.world if self.collective else None,
             disabled=self.disabled,
             symbolic=symbolic,
@@ -212,6 +216,9 @@ class Call:
             types["scales"] = types["scales"][0], "uint8"
         sent = (types[name] for name in self.results if name != "residual")
         return sum(in_words(math.prod(s) * jax.dtypes.itemsize_bits(d), 128) for s, d in sent)
+
+    def epilogue_attributes(self, operands: Types, columns: int) -> dict[str, Any]:
+        return (self.epilogue or Epilogue()).attributes(columns)
 
     def compute(self, operands: Arrays) -> Arrays:
         """The results of a call that has no collective, in plain JAX with the kernels' bits."""

@@ -14,11 +14,11 @@ from jax_custom_ar._base._errors import NothingFusedWarning
 from jax_custom_ar._fuse import _compiled, _stateful
 from jax_custom_ar._fuse._report import Report, Site
 from jax_custom_ar._fuse._rewrite import Rewriter, Rewritten
-from jax_custom_ar._fuse._stand_in import stand_in
-from jax_custom_ar._fuse._tracing import trace
 from jax_custom_ar._ir._run import run
+from jax_custom_ar._ir._tracing import trace
 from jax_custom_ar._peers import _places
 from jax_custom_ar._planner._exchanges import check_strategy
+from jax_custom_ar._rules._stand_in import stand_in
 
 __all__ = ["Fused", "Report", "Site", "fuse"]
 

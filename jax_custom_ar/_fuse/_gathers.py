@@ -15,7 +15,6 @@ from jax_custom_ar._base._axes import Axes
 from jax_custom_ar._call._rows import gather_ranks
 from jax_custom_ar._fuse import _calls
 from jax_custom_ar._fuse._asking import Answer, Outputs, ask
-from jax_custom_ar._fuse._stand_in import stand_in
 from jax_custom_ar._fuse._whole_arrays import on_blocks, with_columns_typed_whole
 from jax_custom_ar._fuse.match import _split
 from jax_custom_ar._fuse.match._chain import Chain
@@ -26,6 +25,7 @@ from jax_custom_ar._ir._program import Program, Step, free_axes, may_sum, variab
 from jax_custom_ar._peers._places import Target
 from jax_custom_ar._rules import _partitioner
 from jax_custom_ar._rules._sharding import Layout
+from jax_custom_ar._rules._stand_in import stand_in
 from jax_custom_ar._rules._transposes import varying
 
 _GATHER = "whole weights"

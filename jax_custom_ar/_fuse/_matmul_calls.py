@@ -10,11 +10,11 @@ import jax
 from jax_custom_ar._call._call import Call
 from jax_custom_ar._call._matmul_call import MatmulCall
 from jax_custom_ar._call._source import PLAIN
-from jax_custom_ar._fuse._tracing import trace
 from jax_custom_ar._fuse.match._matmuls import Matmul, matmul_before, matmuls_after
 from jax_custom_ar._ir._graph import Graph
 from jax_custom_ar._ir._program import Program, Step, free_axes, from_jaxpr
 from jax_custom_ar._ir._run import run
+from jax_custom_ar._ir._tracing import trace
 from jax_custom_ar._rules import _matmul_call
 from jax_custom_ar._rules._transposes import retype
 

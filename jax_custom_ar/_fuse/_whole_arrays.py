@@ -17,7 +17,6 @@ from jax_custom_ar._base import _compat
 from jax_custom_ar._fuse import _calls, _placement
 from jax_custom_ar._fuse._asking import Outputs, ask
 from jax_custom_ar._fuse._either import Either
-from jax_custom_ar._fuse._stand_in import stand_in
 from jax_custom_ar._fuse.match import _split
 from jax_custom_ar._ir._derivatives import graft
 from jax_custom_ar._ir._graph import (
@@ -32,6 +31,7 @@ from jax_custom_ar._ir._program import Program, Step, Value, free_axes
 from jax_custom_ar._ir._run import apply, run
 from jax_custom_ar._rules import _sharding
 from jax_custom_ar._rules._sharding import Layout
+from jax_custom_ar._rules._stand_in import stand_in
 
 WIDEN = "whole columns"
 

@@ -1,11 +1,12 @@
 """A call beside automatic mesh axes: each device runs the kernel on the rows that XLA gives it."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
 from jax.interpreters import mlir
 
+from jax_custom_ar._call._arguments import Arrays
 from jax_custom_ar._call._call import Call
 from jax_custom_ar._call._scale_layouts import laid_out
 from jax_custom_ar._peers._places import Target
@@ -28,6 +29,16 @@ def _row_dimensions(call: Call, operands: dict[str, Any]) -> tuple[dict[str, ran
     return call.source.row_dimensions(operands) | {"residual": rows}, rows
 
 
+def _ties(aval: Any, dims: range) -> list[Hashable]:
+    return [dims.index(d) if d in dims else None for d in range(aval.ndim)]
+
+
+def tied(call: Call, operands: dict[str, Any]) -> tuple[list[list[Hashable]], range]:
+    """For each dimension of each operand the results' one that it is, if any, and all of those."""
+    own, rows = _row_dimensions(call, operands)
+    return [_ties(aval, own.get(name, range(0))) for name, aval in operands.items()], rows
+
+
 def lower(
     ctx: mlir.LoweringRuleContext, args: Sequence[Any], call: Call, target: Target, place: Place
 ) -> Any:
@@ -41,14 +52,22 @@ def lower(
 
         return mlir.lower_fun(then_tiles, multiple_results=True)(ctx, *args)
 
-    operands = dict(zip(call.operands, ctx.avals_in, strict=True))
-    own, rows = _row_dimensions(call, operands)
+    ties = tied(call, dict(zip(call.operands, ctx.avals_in, strict=True)))
+    return on_rows(ctx, args, call, target, place, bind, *ties)
 
-    def ties(aval: Any, dims: range) -> list[Hashable]:
-        return [dims.index(d) if d in dims else None for d in range(aval.ndim)]
 
-    operand_ties = [ties(aval, own.get(name, range(0))) for name, aval in operands.items()]
-    result_ties = [ties(aval, rows) for aval in ctx.avals_out]
+def on_rows(
+    ctx: mlir.LoweringRuleContext,
+    args: Sequence[Any],
+    call: Call,
+    target: Target,
+    place: Place,
+    bind: Callable[[Any, Arrays], Arrays],
+    operand_ties: list[list[Hashable]],
+    rows: range,
+) -> Any:
+    """Each device binds the call anew, on the `rows` of the results that XLA gives it."""
+    result_ties = [_ties(aval, rows) for aval in ctx.avals_out]
 
     def on_blocks(*blocks: jax.Array) -> list[jax.Array]:
         return [*bind(call, dict(zip(call.operands, blocks, strict=True))).values()]

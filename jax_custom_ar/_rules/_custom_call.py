@@ -15,7 +15,6 @@ from jax.interpreters import mlir
 from jax_custom_ar._base import _native
 from jax_custom_ar._call._arguments import Shape, Types
 from jax_custom_ar._call._call import Call
-from jax_custom_ar._call._epilogue import Epilogue
 from jax_custom_ar._planner._route import Plan
 from jax_custom_ar._rules import _programs
 
@@ -109,7 +108,7 @@ def attributes_of(call: Call, operands: Types, plan: Plan, group: str) -> dict[s
         "exchange": exchange,
         "second_island": sum(1 << rank for island in plan.islands[1:] for rank in island),
         **call.source.attributes(),
-        **(call.epilogue or Epilogue()).attributes(columns),
+        **call.epilogue_attributes(operands, columns),
     }
 
 

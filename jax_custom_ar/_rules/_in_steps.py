@@ -46,14 +46,15 @@ def _by_xla(plan: Plan, add: Callable[[jax.Array], jax.Array], x: jax.Array) -> 
     return rounded(add(rounded(x.astype(jnp.float32), x.dtype)).astype(jnp.float32), x.dtype)
 
 
-def _sum(call: Call, plan: Plan, x: jax.Array) -> jax.Array:
+def summed(call: Call, plan: Plan, x: jax.Array) -> jax.Array:
+    """What the epilogue reads."""
     exchange = _exchanges.by_id(plan.exchange)
     if call.ranks.halves == "scatter":
         dimension, manual = call.ranks.dimension, jax.sharding.get_abstract_mesh().manual_axes
         if exchange is _exchanges.PSUM and set(call.axes).issubset(manual):
             scatter = partial(lax.psum_scatter, scatter_dimension=dimension, tiled=True)
             return _by_xla(plan, lambda part: scatter(part, call.axes), as_varying(x, call.axes))
-        total = _sum(call.across(halves="both", dimension=0), plan, x)
+        total = summed(call.across(halves="both", dimension=0), plan, x)
         return own_share(total, call.axes, dimension)
     if plan.route == "flat_kernel":
         return bind(call.sum_alone(), {"x": x})["sum"]
@@ -97,17 +98,17 @@ def run(call: Call, plan: Plan, operands: Arrays) -> Arrays:
     if call.source != _source.PLAIN:
         x = locally(local.replace(epilogue=None), pick(operands, *_source.OPERANDS))["sum"]
     if not call.epilogue:
-        return {"sum": _sum(call, plan, x)}
+        return {"sum": summed(call, plan, x)}
 
     local, rest = local.replace(source=_source.PLAIN), pick(operands, *_epilogue.OPERANDS)
     if not call.ranks.shard_residual:
-        total = _sum(call, plan, x)
+        total = summed(call, plan, x)
         return {"residual": total} | locally(local, rest | {"x": total})
 
     if plan.exchange == _exchanges.PSUM.id:  # Each rank needs the sum of its own rows alone.
-        own = _sum(call.across(halves="scatter"), plan, padded_rows(x, call.ranks.world))
+        own = summed(call.across(halves="scatter"), plan, padded_rows(x, call.ranks.world))
     else:
-        own = split_rows(_sum(call, plan, x), call.axes)
+        own = split_rows(summed(call, plan, x), call.axes)
     results = {"residual": own} | _on_own_rows(call, locally, rest | {"x": own})
     rows = math.prod(x.shape[:-1])
     real = split_rows(jnp.ones((rows, 1), bool), call.axes)

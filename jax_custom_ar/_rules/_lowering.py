@@ -16,10 +16,11 @@ from jax.sharding import AbstractMesh, Mesh
 
 from jax_custom_ar._base import _compat, _native
 from jax_custom_ar._base._errors import FallbackWarning
+from jax_custom_ar._call._arguments import Arrays, Types
 from jax_custom_ar._call._call import Call
 from jax_custom_ar._peers import _scheduling  # noqa: F401
 from jax_custom_ar._peers._places import Target
-from jax_custom_ar._planner._route import Plan, route
+from jax_custom_ar._planner._route import Place, Plan, route
 from jax_custom_ar._rules import _automatic, _custom_call, _in_steps
 from jax_custom_ar._rules._primitives import PRIMITIVES
 
@@ -69,6 +70,36 @@ def warn(plan: Plan) -> None:
         warnings.warn(plan.warning, FallbackWarning, stacklevel=2)
 
 
+def planned(target: Target, call: Call, operands: Types) -> tuple[Place, Plan]:
+    """Where a call runs on one rank's `operands`, and how. The log and the user are told."""
+    place = target.place(call, operands)
+    plan = route(call.request(operands), place)
+    if target.gpu and call.collective:
+        logger.debug("%s of %s: %s", call.name, operands["x"], plan)
+    warn(plan)
+    return place, plan
+
+
+def in_steps(
+    ctx: mlir.LoweringRuleContext,
+    args: Sequence[Any],
+    call: Call,
+    target: Target,
+    run: Callable[[Arrays], Arrays],
+) -> Sequence[Any]:
+    """What `run` does with the call's operands, in the place of its kernel."""
+
+    def steps(*arrays: jax.Array) -> list[jax.Array]:
+        named = dict(zip(call.operands, arrays, strict=True))
+        stands_in = not target.gpu and call.ranks.world > 1
+        ours = stands_in and target.on_gpus(call, call.one_rank(named)).ours
+        with set_xla_metadata(**{IN_OUR_PLACE: True} if ours else {}):
+            results = run(named)
+        return [results[name] for name in call.results]
+
+    return mlir.lower_fun(steps, multiple_results=True)(ctx, *args)
+
+
 def _lower(gpu: bool, ctx: mlir.LoweringRuleContext, *args: Any, call: Call) -> Any:
     target = target_of(ctx, gpu)
     operands = call.one_rank(dict(zip(call.operands, ctx.avals_in, strict=True)))
@@ -79,25 +110,19 @@ def _lower(gpu: bool, ctx: mlir.LoweringRuleContext, *args: Any, call: Call) -> 
         del operands["ticket"]
         ctx = ctx.replace(avals_in=[*ctx.avals_in[:at], *ctx.avals_in[at + 1 :]])
         call, args = call.of(operands), (*args[:at], *args[at + 1 :])
-    place = target.place(call, operands)
-    plan = route(call.request(operands), place)
-    if gpu and call.collective:
-        logger.debug("%s of %s: %s", call.name, operands["x"], plan)
-    warn(plan)
+    place, plan = planned(target, call, operands)
     if plan.route == "kernel" and target.awaits_partitioner(call):
         return _automatic.lower(ctx, args, call, target, place)
     if plan.route == "kernel":
         return launch(ctx, args, call, plan, target)
 
-    def in_steps(*arrays: jax.Array) -> list[jax.Array]:
-        if plan.route == "empty":
-            return [jnp.zeros(result.shape, result.dtype) for result in ctx.avals_out]
-        ours = not gpu and call.ranks.world > 1 and target.on_gpus(call, operands).ours
-        with set_xla_metadata(**{IN_OUR_PLACE: True} if ours else {}):
-            results = _in_steps.run(call, plan, dict(zip(call.operands, arrays, strict=True)))
-        return [results[name] for name in call.results]
+    def run(arrays: Arrays) -> Arrays:
+        if plan.route != "empty":
+            return _in_steps.run(call, plan, arrays)
+        types = zip(call.results, ctx.avals_out, strict=True)
+        return {name: jnp.zeros(result.shape, result.dtype) for name, result in types}
 
-    return mlir.lower_fun(in_steps, multiple_results=True)(ctx, *args)
+    return in_steps(ctx, args, call, target, run)
 
 
 def define(primitive: Primitive, rule: Callable[..., Any]) -> None:

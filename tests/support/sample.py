@@ -10,7 +10,7 @@ from jax.sharding import AbstractMesh, NamedSharding
 import jax_custom_ar as car
 from jax_custom_ar._base import _native
 from jax_custom_ar._rules._preview import Card, kernel_sources
-from tests.support import cases, lowering
+from tests.support import cases, lowering, row_functions
 from tests.support.cases import DTYPES, EXCHANGES, QUANTS, RARE_QUANTS, RARE_SOURCES, SOURCES, Case
 from tests.support.ways import AXIS
 
@@ -82,6 +82,33 @@ def other_texts():
             yield _on_ranks(world, _others, ((2, 4096), dtype), ((4096,), wide))
 
 
+def row_function_texts():
+    """Each form of a model, by each kind of exchange, and random functions."""
+
+    def call(function, strategy, x, *rest):
+        return car.all_reduce(x, AXIS, then=lambda y: function(y, *rest), strategy=strategy)
+
+    def halves(x, *rest):
+        own = car.reduce_scatter(x, AXIS, tiled=True, then=row_functions.int8)
+        return car.all_gather(own, AXIS, tiled=True, first=row_functions.by_head)
+
+    routes = (("one_shot", 1), ("one_shot", 2), ("one_shot", 8), ("two_shot", 8), ("fp8_wire", 4))
+    shapes = ((1, 1, 8192), (2, 2, 2880), (4, 8, 8192), (3, 100, 128), (1, 1, 40000))
+    for index, form in enumerate(row_functions.FORMS.values()):
+        for turn, (strategy, world) in enumerate(routes):
+            shape, dtype = shapes[(index + turn) % 5], [*DTYPES.values()][index % 3]
+            arrays = row_functions.form_operands(shape, dtype)
+            types = [(a.shape, a.dtype) for a in (arrays[0], *arrays)]
+            yield _on_ranks(world, functools.partial(call, form, strategy), *types)
+    for function in map(row_functions.Random.of, range(12)):
+        types = [
+            (function.shape, function.dtype),
+            *((a.shape, a.dtype) for a in function.operands()),
+        ]
+        yield _on_ranks(4, functools.partial(call, function, "one_shot"), *types)
+    yield _on_ranks(4, halves, ((8, 4096), jnp.bfloat16))
+
+
 def backward_sources(architecture):
     """Built by hand, to reach every exchange and the widest row of each."""
     routes = (
@@ -133,7 +160,7 @@ def matmul_sources(architecture):
 
 @functools.cache
 def _texts():
-    return [*map(text_of, calls()), *other_texts()]
+    return [*map(text_of, calls()), *other_texts(), *row_function_texts()]
 
 
 @functools.cache

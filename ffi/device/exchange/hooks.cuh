@@ -29,6 +29,9 @@ class Hooks {
   CAR_DEVICE void release(int) {}
   CAR_DEVICE void after(int) {}
   CAR_DEVICE void end() {}
+  // Whether this warp's wait has given up, and whether any has that the rank knows of.
+  CAR_DEVICE bool failed() const { return false; }
+  CAR_DEVICE bool rank_has_failed() const { return false; }
 
  protected:
   CAR_DEVICE bool exists(int slot) const { return slot >= 0 && slot < p_.rows; }

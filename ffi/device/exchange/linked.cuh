@@ -13,6 +13,8 @@ class Linked : public Hooks {
   CAR_DEVICE void begin() { link_.open(link_.load_start()); }
   CAR_DEVICE bool finishes(int slot) const { return exists(slot); }
   CAR_DEVICE void end() { link_.close(); }
+  CAR_DEVICE bool failed() const { return link_.failed(); }
+  CAR_DEVICE bool rank_has_failed() const { return link_.rank_has_failed(); }
 
  protected:
   CAR_DEVICE Lamport lamport() { return Lamport(link_); }

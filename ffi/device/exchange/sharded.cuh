@@ -26,6 +26,7 @@ struct RecordWord {
   uint32_t mask;
 
   CAR_DEVICE static RecordWord of(const Params& p, uint64_t row, int word) {
+    if constexpr (kSpec.program) return of_program(static_cast<const ProgramParams&>(p), row, word);
     constexpr RecordSections s(kSpec);
     if (word < s.first_quant_word()) {
       const int done = word * kWordBytes;
@@ -44,6 +45,20 @@ struct RecordWord {
     char* at = floats ? float_scale(p, row, done / 4) : scale_byte(p, row, done);
     return {at, s.scales - done, scale_stride(p),
             floats || quant == Quant::kNvFp4 ? 0 : ~0xFEFEFEFE};
+  }
+
+  // Its gathered results are all floats, and each starts at a word of the record.
+  CAR_DEVICE static RecordWord of_program(const ProgramParams& p, uint64_t row, int word) {
+    RecordWord found{};
+    int done = word * kWordBytes;
+    CAR_UNROLL
+    for (int i = 0; i < kSpec.program_results; ++i) {
+      const int bytes = p.record_bytes[i];
+      if (done >= 0 && done < bytes)
+        found = {own(p.results[i]) + row * bytes + done, bytes - done, 4};
+      done -= round_up(bytes, kWordBytes);
+    }
+    return found;
   }
 
   CAR_DEVICE bool whole() const { return stride == 4 && is_whole(at, bytes, kWordBytes); }

@@ -97,6 +97,8 @@ class Finish : public PairChannel {
   }
 
   CAR_DEVICE void end() { link_.close(); }
+  CAR_DEVICE bool failed() const { return link_.failed(); }
+  CAR_DEVICE bool rank_has_failed() const { return link_.rank_has_failed(); }
 
  private:
   bool sent_ = false;

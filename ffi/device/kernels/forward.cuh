@@ -14,7 +14,8 @@ CAR_DEVICE void prefetch_next_weight(const Params& p) {
   ptx::prefetch(p.prefetch.data + block * p.prefetch.block_bytes, p.prefetch.block_bytes);
 }
 
-template <class Exchange>
+// `Ending` is the named epilogue, or the one that is written for a row program.
+template <class Exchange, class Ending = Epilogue>
 CAR_DEVICE void forward(const Params& p) {
   Team team(p);
   constexpr bool kLoadsFirst = Exchange::kLoadsFirst, kOpensLate = kLoadsFirst && kOneRow;
@@ -28,7 +29,7 @@ CAR_DEVICE void forward(const Params& p) {
   auto visit = [&](int slot) {
     team.start_visit();
     const bool finishes = exchange.finishes(slot);
-    Epilogue epilogue(p, team, exchange.row(slot), exchange.residual_row(slot));
+    Ending epilogue(p, team, exchange.row(slot), exchange.residual_row(slot));
     if (!kLoadsFirst && finishes) epilogue.prefetch();
     exchange.before(slot);
     if (kLoadsFirst) epilogue.prefetch();
@@ -37,7 +38,7 @@ CAR_DEVICE void forward(const Params& p) {
     if (finishes) {
       epilogue.prefetch_scale();
       epilogue.run([&](const Part& part) { return exchange.sum(slot, part); },
-                   [&] { exchange.release(slot); });
+                   [&] { exchange.release(slot); }, exchange);
     }
     if (exchange.pads(slot)) epilogue.zero_residual();
     exchange.after(slot);

@@ -50,9 +50,10 @@ class Epilogue {
   }
 
   // `sum_of(part)` gives the sum over ranks, rounded to the dtype of x. `meanwhile()` runs once all
-  // parts have been asked for, at a moment when the team would otherwise be idle.
-  template <class SumOf, class Meanwhile>
-  CAR_DEVICE void run(SumOf sum_of, Meanwhile meanwhile) {
+  // parts have been asked for, at a moment when the team would otherwise be idle. A failed
+  // exchange's sums are NaN, which nothing here drops, so it need not be asked.
+  template <class SumOf, class Meanwhile, class Exchange>
+  CAR_DEVICE void run(SumOf sum_of, Meanwhile meanwhile, const Exchange&) {
     Squares squares;
     team_.each_part(row_, [&](const Part& part) {
       const Words sum = sum_of(part);

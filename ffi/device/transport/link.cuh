@@ -28,6 +28,7 @@ class Link {
   }
   CAR_DEVICE uint64_t epoch() const { return epoch_; }
   CAR_DEVICE bool failed() const { return failed_; }
+  CAR_DEVICE bool rank_has_failed() const { return ptx::load_relaxed(&control(rank())->failure); }
   CAR_DEVICE Control* control(uint32_t rank) const { return control_of(*peers_, rank); }
   CAR_DEVICE char* workspace(uint32_t rank) const { return reinterpret_cast<char*>(control(rank)); }
   CAR_DEVICE uint64_t distance(uint32_t rank) const {

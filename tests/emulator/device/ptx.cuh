@@ -11,6 +11,14 @@
 #define CAR_UNROLL
 #define CAR_NO_UNROLL
 
+// NVRTC declares these by itself.
+extern "C" {
+float floorf(float) noexcept, ceilf(float) noexcept, rintf(float) noexcept, roundf(float) noexcept;
+float sqrtf(float) noexcept, powf(float, float) noexcept, tanhf(float) noexcept;
+float expf(float) noexcept, exp2f(float) noexcept, expm1f(float) noexcept;
+float logf(float) noexcept, log1pf(float) noexcept, erff(float) noexcept, erfcf(float) noexcept;
+}
+
 namespace car::ptx {
 
 constexpr bool kBlackwell = false, kHopper = true;
@@ -43,6 +51,10 @@ inline float multiply_add(float a, float b, float c) { return canonical(__builti
 inline float divide(float a, float b) { return canonical(a / b); }
 inline float reciprocal(float a) { return divide(1, a); }
 inline float inverse_root(float a) { return canonical(1 / __builtin_sqrt(a)); }
+inline float quick_divide(float a, float b) { return divide(a, b); }
+inline float greatest_or_nan(float a, float b) {
+  return a != a || b != b ? add(a, b) : a > b || (a == b && __builtin_signbit(b)) ? a : b;
+}
 inline float least(float a, float b) { return __builtin_fminf(a, b); }
 inline float greatest(float a, float b) { return __builtin_fmaxf(a, b); }
 inline float magnitude(float a) { return __builtin_fabsf(a); }

@@ -9,7 +9,7 @@ from jax.extend.core import ClosedJaxpr
 
 
 def trace(
-    fn: Callable[[], Any], given: Any = ()
+    fn: Callable[..., Any], given: Any = (), *types: Any
 ) -> tuple[Any, list[Any], Callable[[list[Any]], Any]]:
     """The jaxpr of `fn`, its constants, and a function that makes `fn`'s result of its outputs.
 
@@ -17,12 +17,13 @@ def trace(
 
     Args:
       given: a pytree whose leaves are no outputs, if `fn` returns them as they are.
+      types: those of its arguments.
     """
     found: list[Any] = []
     known = {id(leaf) for leaf in jax.tree.leaves(given)}
 
-    def traced() -> list[Any]:
-        leaves, tree = jax.tree.flatten(fn())
+    def traced(*args: Any) -> list[Any]:
+        leaves, tree = jax.tree.flatten(fn(*args))
         arrays = {
             i: leaf
             for i, leaf in enumerate(leaves)
@@ -39,5 +40,5 @@ def trace(
             others[i] if i in others else next(arrays) for i in range(tree.num_leaves)
         )
 
-    closed = jax.make_jaxpr(traced)()
+    closed = jax.make_jaxpr(traced)(*types)
     return ClosedJaxpr(closed.jaxpr, [None] * len(closed.consts)), [*closed.consts], rebuild

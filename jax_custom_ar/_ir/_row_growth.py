@@ -1,0 +1,83 @@
+"""Follows a sum forwards, for as long as its rows are treated independently."""
+
+import dataclasses
+import heapq
+from collections.abc import Callable, Collection
+
+from jax.extend.core import Var
+
+from jax_custom_ar._ir import _row_steps
+from jax_custom_ar._ir._graph import Graph, Miss
+from jax_custom_ar._ir._program import Step, Value, variables
+
+
+@dataclasses.dataclass
+class Growth:
+    """The steps that could run with a sum.
+
+    Attributes:
+      spans: of the sum, and then of each step's result in the program's order.
+      refused: why each step that reads one of those is not among them.
+    """
+
+    graph: Graph
+    spans: dict[Var, int]
+    refused: dict[Step, str] = dataclasses.field(default_factory=dict)
+
+    @property
+    def steps(self) -> list[Step]:
+        return [step for var in [*self.spans][1:] if (step := self.graph.maker(var))]
+
+    @property
+    def results(self) -> list[Var]:
+        """The values that something else reads."""
+        own = {*self.steps}
+        return [
+            var
+            for var in self.spans
+            if var in self.graph.outputs or not own.issuperset(self.graph.users[var])
+        ]
+
+    def operands(self, step: Step) -> list[Value]:
+        return [v for v in step.inputs if not (isinstance(v, Var) and v in self.spans)]
+
+    def drop(self, steps: Collection[Step], reason: str) -> None:
+        """Leaves them out, with all that needs them."""
+        gone: set[Var] = set()
+        for step in self.steps:
+            if step in steps or not gone.isdisjoint(variables(step.inputs)):
+                gone.add(step.outputs[0])
+                del self.spans[step.outputs[0]]
+        self.refused |= dict.fromkeys(steps, reason)
+
+
+def _depends(graph: Graph, values: Collection[Value], start: Var) -> bool:
+    """Whether any of `values` is made from `start`."""
+    first = min(graph.position[user] for user in graph.users[start])
+    steps = graph.needed_after(graph.program.steps[first], values)
+    return any(start in variables(step.inputs) for step in steps)
+
+
+def grow(graph: Graph, start: Var, is_free: Callable[[Step], bool] = lambda _: True) -> Growth:
+    """All that can run with the sum `start`, of the steps that are free."""
+    growth = Growth(graph, {start: 1})
+    pending = sorted(graph.position[user] for user in graph.users[start])
+    while pending:
+        step = graph.program.steps[heapq.heappop(pending)]
+        if step in growth.refused or not growth.spans.keys().isdisjoint(step.outputs):
+            continue
+        own = enumerate(step.inputs)
+        spans = {i: growth.spans[v] for i, v in own if isinstance(v, Var) and v in growth.spans}
+        try:
+            if not is_free(step):
+                raise Miss("another call has it")
+            span = _row_steps.span_after(step, spans, start)
+            if _depends(graph, growth.operands(step), start):
+                raise Miss("it also reads what the rows have become outside the call")
+        except Miss as miss:
+            growth.refused[step] = str(miss)
+            continue
+        growth.spans[step.outputs[0]] = span
+        for user in graph.users[step.outputs[0]]:
+            heapq.heappush(pending, graph.position[user])
+    return growth
