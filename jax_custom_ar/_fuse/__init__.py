@@ -12,10 +12,12 @@ import numpy as np
 from jax_custom_ar._base import _compat, _config
 from jax_custom_ar._base._errors import NothingFusedWarning
 from jax_custom_ar._fuse import _compiled, _stateful
-from jax_custom_ar._fuse._report import Report, Site
 from jax_custom_ar._fuse._rewrite import Rewriter, Rewritten
 from jax_custom_ar._fuse._stand_in import stand_in
 from jax_custom_ar._fuse._tracing import trace
+from jax_custom_ar._fuse.report._records import Report, Site
+from jax_custom_ar._fuse.report._sites import report_of
+from jax_custom_ar._fuse.report._traced import Outline
 from jax_custom_ar._ir._run import run
 from jax_custom_ar._peers import _places
 from jax_custom_ar._planner._exchanges import check_strategy
@@ -34,7 +36,7 @@ class Fused(Protocol):
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
 
     def report(self, *args: Any, **kwargs: Any) -> Report:
-        """Each all-reduce of a call on these arguments under `jit`, and what became of it."""
+        """Each collective of a call on these arguments under `jit`, and what became of it."""
 
 
 def _warn_if_unchanged(name: str, rewritten: Rewritten) -> None:
@@ -135,15 +137,17 @@ def _report(fn: Callable[..., Any], strategy: str, /, *args: Any, **kwargs: Any)
         return [leaf for leaf in jax.tree.leaves(result) if isinstance(leaf, jax.Array)]
 
     traced = jax.jit(study).trace(arrays)
-    findings = found[-1].findings
+    findings, outline = found[-1].findings, Outline.of(traced.jaxpr, arrays.values(), strategy)
     if not _compat.is_eager():
-        return Report.of(findings, note="Not compiled, because it is inside a transformation.")
+        note = "Not compiled, because it is inside a transformation."
+        return report_of(findings, outline, None, note)
     # One process may ask alone, so nothing is connected.
     with _places.settings_as((_places.settings()[0], False)), _compat.writing_no_cache():
         try:
-            return Report.of(findings, _compiled.each_collective(traced.lower()))
+            compiled = _compiled.each_collective(traced.lower(), outline.on_cpus)
         except (ValueError, RuntimeError) as error:  # as for a mesh that has no devices
-            return Report.of(findings, note=f"Not compiled: {error}")
+            return report_of(findings, outline, None, f"Not compiled: {error}")
+    return report_of(findings, outline, compiled)
 
 
 def fuse(fn: Callable[..., Any], *, strategy: str = "auto") -> Fused:

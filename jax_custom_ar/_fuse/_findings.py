@@ -2,17 +2,17 @@
 
 import dataclasses
 import itertools
+import math
 import re
 from collections.abc import Callable
 from typing import Literal
-
-from jax.extend import source_info_util
 
 from jax_custom_ar._fuse._placement import Outcome
 from jax_custom_ar._fuse.match._bundles import Bundle
 from jax_custom_ar._fuse.match._chain import Chain
 from jax_custom_ar._fuse.match._chains import Why
 from jax_custom_ar._fuse.match._split import NoSum
+from jax_custom_ar._fuse.report import _sources
 from jax_custom_ar._ir._graph import Miss, dtype, shape
 from jax_custom_ar._ir._program import PSUMS, Step
 
@@ -32,9 +32,11 @@ class Finding:
       near: whether a norm, or nearly one, follows it.
       steps: those of its chain, if that has a norm.
       scope: the name under which its call is compiled.
+      summed: how many elements a rank gives to that call, once its arrays have been placed.
+      scatters: whether they were placed so that the call is a reduce-scatter.
     """
 
-    source: str
+    frames: _sources.Frames
     operand: str
     written: bool
     state: Literal["ours", "asked", "left", "no sum"] = "left"
@@ -42,13 +44,19 @@ class Finding:
     reason: str = ""
     scope: str = ""
     near: bool = False
+    summed: int = 0
+    scatters: bool = False
+
+    @property
+    def source(self) -> str:
+        return _sources.line(self.frames)
 
     @classmethod
     def of(cls, step: Step, reason: str = "", near: bool = False) -> "Finding":
         total = step.params.get("psum", step).outputs[0]
         operand = f"{dtype(total)}[{','.join(map(str, shape(total)))}]"
-        source = source_info_util.summarize(step.eqn.source_info)
-        return cls(source, operand, step.name in PSUMS, reason=reason, near=near)
+        frames = _sources.frames_of(step.eqn.source_info)
+        return cls(frames, operand, step.name in PSUMS, reason=reason, near=near)
 
 
 class Findings:
@@ -71,11 +79,14 @@ class Findings:
         return [finding for found in self._by_term for finding in found]
 
     def hear(self, outcome: Outcome) -> None:
-        axes = [] if isinstance(outcome, Miss) else [a for own in outcome for a in own.by_term]
+        placed = [] if isinstance(outcome, Miss) else outcome
+        axes = [a for own in placed for a in own.by_term]
         for index, found in enumerate(self._by_term):
             for finding in found:
                 if axes:
                     finding.state = "ours" if axes[index] else "no sum"
+                    finding.summed = sum(math.prod(own.block) for own in placed)
+                    finding.scatters = placed[0].scattered is not None
                 elif isinstance(outcome, NoSum):
                     finding.state = "no sum"
                 else:

@@ -1,0 +1,1 @@
+"""The report: every collective of a compiled program, and what became of it."""
