@@ -121,6 +121,9 @@ def test_the_programs_own_calls_are_ours_and_keep_their_kind(mesh, strategy):
         ("reduce-scatter", ("tp",), BYTES, 1, "ours"),
         ("all-gather", ("tp",), BYTES, 1, "ours"),
     ]
+    assert [site.operand for site in report.collectives] == [
+        f"bfloat16[{rows},{H}]" for rows in (ROWS, ROWS, ROWS // 4, ROWS)
+    ]
     assert report.collectives[0].exchange == {"auto": "one_shot"}.get(strategy, strategy)
     assert line_of(body, "reduce_scatter") in report.collectives[2].source
     assert report.share_ours == 1 and not report.missed
@@ -175,6 +178,19 @@ def test_it_follows_the_declared_topology(mesh, link, strategy, kind, by):
     assert f"'{link}', as declared" in str(report)
     # Over PCIe both move the same bytes at one rate, with latencies of 20 and 16 µs.
     assert report.projected_saving_us == pytest.approx((by == "ours") * (4 + 2 + 2 * BYTES / 3e6))
+
+
+def test_a_helpers_sums_each_have_the_reason_of_their_own_caller(mesh):
+    def times(x, w):
+        return x @ w
+
+    def fn(x, w):
+        return jnp.tanh(times(x, w[:, :2])), jnp.cos(times(x, w[:, 2:]))
+
+    shapes = (1 << 23, 4), (4, 6)
+    args = array(mesh, shapes[0], None, "tp"), array(mesh, shapes[1], "tp")
+    reasons = {site.nbytes >> 23: site.reason for site in car.fuse(fn).report(*args).collectives}
+    assert "tanh" in reasons[4] and "cos" not in reasons[4] and "tanh" not in reasons[8]
 
 
 def test_a_declaration_for_other_groups_is_not_passed_over_in_silence(mesh):

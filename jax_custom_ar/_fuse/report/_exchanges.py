@@ -101,9 +101,13 @@ def _as_the_call(c: Collective, call: TracedCall) -> Collective | None:
     """The call's own exchange, or None for a collective that is only the second half of that."""
     request, result = call.request, c.results[0]
     operation, shape = BY_HALVES[request.halves], [*result.shape]
-    if operation == c.operation:
+    if operation == c.operation == "all-gather" and shape[call.dimension + 1 :]:
+        stacked = shape[0] == c.world  # The shares are gathered along a dimension of their own.
+        shape[call.dimension + 1] *= shape[0] if stacked else 1
+        shape = shape[stacked:]
+    elif operation == c.operation:
         return c
-    if c.operation == "reduce-scatter":  # of a sharded residual
+    elif c.operation == "reduce-scatter":  # of a sharded residual
         shape[0] *= c.world
     elif c.operation == "all-gather":
         if request.halves == "both" and request.shard_residual and c.size != call.size * c.world:

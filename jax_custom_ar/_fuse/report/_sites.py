@@ -65,7 +65,9 @@ class _Join:
         self.sites = [(e, self._site(e)) for e in each]
 
     def _on_line(self, c: Collective) -> list[Finding]:
-        return [f for f in self._by_frame[c.frames[:1]] if _sources.same_place(f.frames, c.frames)]
+        """Those on its line, and if there are such, those that got there by the same calls."""
+        found = [f for f in self._by_frame[c.frames[:1]] if _sources.same_place(f.frames, c.frames)]
+        return [f for f in found if f.frames == c.frames[: len(f.frames)]] or found
 
     def _written(self, c: Collective) -> list[Finding]:
         """The `psum`s that it may be."""
@@ -88,9 +90,7 @@ class _Join:
                 reasons = [f.reason for f in found]
             else:
                 reasons = ["it gathers the norm of rows that a call has scattered"] * bool(found)
-            reasons += ["a call of this library, made by the program or by a derivative"] * (
-                not c.scopes
-            )
+            reasons += ["the program or its derivative makes the call"] * (not c.scopes)
             reason = _joined([*reasons, "" if e.exchange else _by_plan(e.why_xla)])
         elif c.operation in SUMS:
             found = self._left(c)

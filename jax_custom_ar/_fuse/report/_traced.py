@@ -31,7 +31,7 @@ class TracedCall:
     Attributes:
       size: the elements that a rank gives to it.
       dtype: theirs.
-      dimension: the one that a reduce-scatter divides.
+      dimension: the one that a reduce-scatter divides, or an all-gather joins.
     """
 
     request: Request
