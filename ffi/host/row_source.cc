@@ -3,6 +3,7 @@
 // Reductions over the row cut the program into passes. A pass computes what its results and its
 // reductions need. A kernel that holds the row in registers keeps every value from the pass that
 // first needs it. A general kernel holds only the sum, and computes the others again.
+#include <algorithm>
 #include <set>
 
 #include "host/row_program.h"
@@ -119,10 +120,18 @@ class Writer {
     settle(value);
   }
 
+  // Whether an operation reads it. Storing rounds by itself.
+  bool is_read(int value) const {
+    return std::ranges::any_of(all_, [&](const Instruction& later) {
+      const auto first = later.values.begin();
+      return !later.is(kResult) && std::count(first, first + later.operation->values, value);
+    });
+  }
+
   void settle(int value) {
     const Instruction& made = all_[value];
     const bool widens = made.is(kConvert) && holds(made.type, all_[made.values[0]].type);
-    if (made.operation->rounds && !widens && bytes_of(made.type) < 4) {
+    if (made.operation->rounds && !widens && bytes_of(made.type) < 4 && is_read(value)) {
       line(name_of(value) + " = rounded_to<" + type_of(made) + ">(" + name_of(value) + ");");
     }
     known_.insert(value);

@@ -17,12 +17,14 @@ from jax_custom_ar._call._call import Call
 from jax_custom_ar._call._collective import Collective
 from jax_custom_ar._call._quant import FP8, DynamicFP8
 from jax_custom_ar._call._rounding import rounded
+from jax_custom_ar._call._row_call import RowCall
 from jax_custom_ar._fuse.match._bundles import Bundle
 from jax_custom_ar._fuse.match._chain import Chain
 from jax_custom_ar._fuse.match._fp8 import LIMIT
 from jax_custom_ar._fuse.match._sums import Term
 from jax_custom_ar._ir._graph import dtype, shape
 from jax_custom_ar._planner._exchanges import Halves, has_no_owners
+from jax_custom_ar._rules import _row_call
 from jax_custom_ar._rules._dispatch import dispatch
 from jax_custom_ar._rules._transposes import retype
 
@@ -67,7 +69,9 @@ def prepared(bundle: Bundle, values: Sequence[Any]) -> list[jax.Array]:
 
 def _prepared(chain: Chain, values: Sequence[Any]) -> list[jax.Array]:
     terms, operands = by_term(chain, [*map(jnp.asarray, values)])
-    z = chain.residuals[-1]
+    parts, z = [array for term in terms for array in term], chain.residuals[-1]
+    if chain.rows:
+        return [*parts, *chain.rows.inputs([*operands.values()], chain.frame).values()]
     for name, array in operands.items():
         if name in SCALARS:
             operands[name] = array.astype(_F32).reshape(())
@@ -76,7 +80,7 @@ def _prepared(chain: Chain, values: Sequence[Any]) -> list[jax.Array]:
         wide = array.dtype != chain.dtype or (name not in VECTORS and dtype(z) != chain.dtype)
         array = array.astype(_F32 if wide else chain.dtype)
         operands[name] = array.ravel() if name in VECTORS else jnp.broadcast_to(array, shape(z))
-    return [*(array for term in terms for array in term), *operands.values()]
+    return [*parts, *operands.values()]
 
 
 def scaled(term: Term, part: jax.Array, rest: Sequence[jax.Array], rows: Shape) -> jax.Array:
@@ -156,6 +160,9 @@ def shared_results(
 def results(job: Job, x: jax.Array, axes: Axes, operands: Arrays) -> list[jax.Array | None]:
     """The values of one chain's results, from this rank's part `x`. With no axes it is the sum."""
     (chain,), collective = job.bundle.chains, _collective(job, axes)
+    if chain.rows:
+        call = RowCall.after(Call.read(x, collective, None)[0], chain.rows.program)
+        return [*_row_call.bind(call, operands | {"x": x}).values()]
     if chain.options is None:
         total = dispatch(*Call.read(x, collective, None))["sum"]
         for other in operands.values():
@@ -180,16 +187,16 @@ def results(job: Job, x: jax.Array, axes: Axes, operands: Arrays) -> list[jax.Ar
 
 def written_part(chain: Chain, terms: Sequence[Sequence[jax.Array]]) -> jax.Array:
     """What a rank adds to a chain whose sums are `psum`s."""
-    rows = shape(chain.terms[0].inputs[0] if chain.scatters else chain.residuals[-1])
+    rows = shape(chain.terms[0].inputs[0]) if chain.scatters else chain.frame
     pairs = zip(chain.terms, terms, strict=True)
     return one_part(chain, [scaled(term, x, rest, rows) for term, (x, *rest) in pairs])
 
 
 def in_place_of_psum(job: Job, *values: Any) -> list[jax.Array | None]:
-    """The chain's results from `chain.values`. If it is `apart`, the first is the sum itself."""
+    """The chain's results from `chain.values`."""
     (chain,) = job.bundle.chains
     terms, operands = by_term(chain, _prepared(chain, values))
-    axes = () if chain.apart else chain.terms[0].axes
+    axes = chain.terms[0].axes
 
     def on_rank(parts: list[jax.Array], axes: Axes) -> list[jax.Array | None]:
         own = [[part, *term[1:]] for part, term in zip(parts, terms, strict=True)]
@@ -202,7 +209,7 @@ def in_place_of_psum(job: Job, *values: Any) -> list[jax.Array | None]:
     else:
         found = on_rank(parts, axes)
     pairs = zip(found, chain.results, strict=True)
-    return [None if value is None else retype(value, var.aval) for value, var in pairs]
+    return [None if y is None else retype(y.reshape(shape(var)), var.aval) for y, var in pairs]
 
 
 def on_first_rank(part: jax.Array, axes: Axes) -> jax.Array:

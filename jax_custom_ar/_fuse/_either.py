@@ -35,7 +35,7 @@ from jax_custom_ar._rules._sharding import Layout
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Either:
-    """The operands are the old value of each of the bundle's results, and then the call's own.
+    """The operands are the old value of each that the bundle has `shown`, and then the call's own.
 
     Attributes:
       label: tells it from the program's other chains.
@@ -61,7 +61,7 @@ class Either:
 
     def placed(self, target: Target, layouts: list[Layout | None]) -> list[Placement]:
         job = self.job
-        old, end = len(job.bundle.results), len(layouts) - len(self.gathered)
+        old, end = len(job.bundle.shown), len(layouts) - len(self.gathered)
         stored = dict(zip(self.gathered, layouts[end:], strict=True))
         found = [stored.get(index, layout) for index, layout in enumerate(layouts[old:end])]
         placed = _placement.place_all(job.bundle, found, layouts[:old], target.free)
@@ -78,7 +78,7 @@ class Either:
         return self.blocks(placed)
 
     def blocks(self, placed: list[Placement]) -> _partitioner.Blocks:
-        job, old = self.job, len(self.job.bundle.results)
+        job, old = self.job, len(self.job.bundle.shown)
         end = old + len(job.bundle.values)
 
         def on_device(*blocks: jax.Array) -> list[Any]:
@@ -104,7 +104,9 @@ def _check_plan(target: Target, placed: list[Placement], strategy: str) -> None:
     collective = dataclasses.replace(collective, halves=halves)
     rows = sum(math.prod(own.block[:-1]) for own in placed)
     x = {"x": jax.ShapeDtypeStruct((rows, first.block[-1]), first.chain.dtype)}
-    call = Call(collective=collective, epilogue=Epilogue() if first.chain.has_norm else None).of(x)
+    call = Call(
+        collective=collective, epilogue=Epilogue() if first.chain.has_epilogue else None
+    ).of(x)
     plan = target.on_each_device().on_gpus(call, x)
     if target.gpu:
         _lowering.warn(plan)
@@ -120,7 +122,7 @@ def _described(chain: Chain) -> object:
         chain.fp8.group,
         chain.fp8.floor,
     )
-    counts = len(chain.residuals), len(chain.norms)
+    counts = len(chain.residuals), len(chain.norms), chain.rows and chain.rows.program
     return terms, [*chain.operands], chain.options, chain.dtype, chain.multiplied, fp8, counts
 
 

@@ -30,10 +30,11 @@ class Finding:
         left to XLA, and "no sum" if it turns out to be none.
       written: whether it is a `psum`, and is left as one unless a call takes it.
       near: whether a norm, or nearly one, follows it.
-      steps: those of its chain, if that has a norm.
+      steps: those of its chain, if anything follows the sum there.
       scope: the name under which its call is compiled.
       summed: how many elements a rank gives to that call, once its arrays have been placed.
       scatters: whether they were placed so that the call is a reduce-scatter.
+      of_adapter: whether a call would take it only as a part of another sum, and so not list it.
     """
 
     frames: _sources.Frames
@@ -46,6 +47,7 @@ class Finding:
     near: bool = False
     summed: int = 0
     scatters: bool = False
+    of_adapter: bool = False
 
     @property
     def source(self) -> str:
@@ -71,7 +73,8 @@ class Findings:
         for (chain, term), found in zip(terms, self._by_term, strict=True):
             for step, finding in zip(term.steps, found, strict=True):
                 finding.state = "asked" if chain.undecided else "ours"
-                finding.steps = chain.in_words(term) if chain.has_norm else without_norm
+                finding.steps = chain.in_words(term) if chain.has_epilogue else without_norm
+                finding.of_adapter = term.is_adapter
                 (finding.reason, finding.near), finding.scope = reasons(chain, step), self.scope
 
     @property

@@ -42,7 +42,7 @@ class _Joined:
 
 def _with_matmul_call(program: Program) -> Program | None:
     graph = Graph(program)
-    step = next((s for s in program.steps if s.name == "all_reduce_rms_norm"), None)
+    step = next((s for s in program.steps if s.name == "our all_reduce_rms_norm"), None)
     if step is None or any(free_axes(step.inputs[0].aval)):
         return None
     call: Call = step.params["call"]

@@ -4,10 +4,13 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Container, Sequence
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import Var
 
 from jax_custom_ar._base._axes import Axes
 from jax_custom_ar._call._arguments import Arrays, Shape
@@ -15,8 +18,10 @@ from jax_custom_ar._fuse import _calls
 from jax_custom_ar._fuse.match import _split
 from jax_custom_ar._fuse.match._bundles import Bundle
 from jax_custom_ar._fuse.match._chain import Chain
+from jax_custom_ar._fuse.match._paths import Path
 from jax_custom_ar._ir._graph import Miss, dtype, mesh, shape
 from jax_custom_ar._ir._program import variables
+from jax_custom_ar._ir._row_writer import Operand
 from jax_custom_ar._rules._sharding import Layout
 
 
@@ -44,7 +49,7 @@ class Placement:
     @property
     def block(self) -> Shape:
         """The shape of a device's part."""
-        *leading, columns = shape(self.chain.residuals[0])
+        *leading, columns = self.chain.frame
         counts = (_split.count(axes, self.sizes) for axes in self.rows)
         return (*(size // count for size, count in zip(leading, counts, strict=True)), columns)
 
@@ -57,9 +62,17 @@ class Placement:
         """The rows of the results that each device holds."""
         return tuple(a + self.axes * (dim == self.scattered) for dim, a in enumerate(self.rows))
 
+    @property
+    def results(self) -> list[Layout]:
+        rows, frame = (*self.kept, ()), self.chain.frame
+        if self.chain.rows:
+            return [_split.reshaped(rows, frame, shape(v), self.sizes) for v in self.chain.results]
+        return [(*rows, ())[: len(shape(var))] for var in self.chain.results]
+
 
 Outcome = Sequence[Placement] | Miss
 Layouts = Sequence[Layout | None]
+_GATHERS = "{} operands are split, and gathering them would add a collective"
 _TWICE = "it is a reduce-scatter, and an all-reduce would send twice the bytes"
 
 
@@ -68,7 +81,7 @@ def of_values(placed: Sequence[Placement]) -> list[Layout]:
 
 
 def of_results(placed: Sequence[Placement]) -> list[Layout]:
-    return [(*own.kept, (), ())[: len(shape(var))] for own in placed for var in own.chain.results]
+    return [layout for own in placed for layout in own.results]
 
 
 def _check_columns(
@@ -86,9 +99,7 @@ def _check_columns(
     statistics = bool(residual) * (1 + chain.pre_norm)
     norm = chain.has_norm and chain.multiplied and bool(results[len(chain.residuals)][-1])
     if gathers > statistics + norm:
-        raise Miss(
-            f"{gathers} operands have split columns, and gathering them would add a collective"
-        )
+        raise Miss(_GATHERS.format(gathers))
 
 
 def _factors(chain: Chain, terms: Sequence[Layouts]) -> list[Layout | None]:
@@ -104,6 +115,27 @@ def _parts_can_hold_residual(chain: Chain) -> bool:
     return types == {chain.dtype} and chain.dtype != jnp.float16
 
 
+def _with_program(
+    placement: Placement, factors: Layouts, operands: Layouts, shown: Sequence[Layout]
+) -> Placement:
+    """Adds the operands. The program runs on the rows of the sum that XLA would have made."""
+    chain, rows = placement.chain, (*placement.rows, ())
+    assert chain.rows is not None
+    *results, total = shown
+    if total[-1]:
+        raise Miss(f"its result's columns are split over {total[-1]}: {_TWICE}")
+    shapes = (operand.shape_over(chain.frame) for operand in chain.rows.operands)
+    wanted = [tuple(axes * (n > 1) for axes, n in zip(rows, own, strict=True)) for own in shapes]
+    gathers = sum(layout is None or any(layout[-1:]) for layout in factors)
+    gathers += sum(
+        not (a and _split.is_in_place(a, b)) for a, b in zip(operands, wanted, strict=True)
+    )
+    # If the results are no more split than the sum, XLA too would have to gather something.
+    if gathers > (results == placement.results):
+        raise Miss(_GATHERS.format(gathers))
+    return dataclasses.replace(placement, values=(*placement.values, *wanted))
+
+
 def _place(chain: Chain, found: Layouts, results: Layouts, sizes: _split.Sizes) -> Placement:
     terms, operands = _calls.by_term(chain, found)
     known, result = [layout for layout in results if layout is not None], results[0]
@@ -113,12 +145,15 @@ def _place(chain: Chain, found: Layouts, results: Layouts, sizes: _split.Sizes) 
         or any(layout is None for term in terms for layout in term)
     ):
         raise Miss("its arrays are split unevenly, or over a part of a mesh axis")
-    whole, rows = shape(chain.residuals[0]), (*result[:-1], ())
+    if chain.total:
+        result = _split.reshaped((*known[-1][:-1], ()), shape(chain.total), chain.frame, sizes)
+    whole, rows = chain.frame, (*result[:-1], ())
     values: list[Layout] = []
     by_term: list[Axes] = []
     for term, layouts in zip(chain.terms, terms, strict=True):
         own = _split.reshaped(rows, whole, shape(term.mix.result), sizes)
-        wanted, axes = _split.place(term.mix, layouts[: len(layouts) - len(term.factors)], own)
+        where = term.mix.place if isinstance(term.mix, Path) else partial(_split.place, term.mix)
+        wanted, axes = where(layouts[: len(layouts) - len(term.factors)], own)
         by_term.append(axes)
         values += wanted
         for factor in (shape(value) for _, value in term.factors):
@@ -132,6 +167,9 @@ def _place(chain: Chain, found: Layouts, results: Layouts, sizes: _split.Sizes) 
     sent = sum(t.dtype.itemsize for t, own in zip(chain.terms, by_term, strict=True) if own)
     if sent < chain.dtype.itemsize:
         raise Miss("a matmul that is added to it would make its parts wider")
+    if chain.rows:
+        placement = Placement(chain, result[:-1], tuple(values), tuple(by_term), axes, sizes)
+        return _with_program(placement, _factors(chain, terms), [*operands.values()], known)
     split = (operands.get("residual") or ((),))[-1]
     if split and {*split} <= {*axes} and _parts_can_hold_residual(chain):
         del operands["residual"]
@@ -147,7 +185,7 @@ def _place(chain: Chain, found: Layouts, results: Layouts, sizes: _split.Sizes) 
 
 
 def place(chain: Chain, found: Layouts, results: Layouts, sizes: _split.Sizes) -> Placement:
-    """`found` are the layouts of `chain.values`, and `results` those of `chain.results`."""
+    """`found` are the layouts of `chain.values`, and `results` those of `chain.shown`."""
     try:
         return _place(chain, found, results, sizes)
     except _split.Scattered as miss:
@@ -155,7 +193,7 @@ def place(chain: Chain, found: Layouts, results: Layouts, sizes: _split.Sizes) -
     terms, operands = _calls.by_term(chain, found)
     by_row = [*_factors(chain, terms), *operands.values()]
     first, *others = results
-    if first is None:
+    if first is None or chain.rows:
         raise scattered
     if any(over & {*axes} for own in by_row for axes in (own or ())[:-1]):
         raise scattered
@@ -181,7 +219,7 @@ def place_all(
 ) -> list[Placement]:
     """As `place`, for the chains of one call."""
     placed, no_sum = [], None
-    pairs = zip(bundle.by_chain(found), bundle.by_chain(results, "results"), strict=True)
+    pairs = zip(bundle.by_chain(found), bundle.by_chain(results, "shown"), strict=True)
     for (chain, own), (_, given) in pairs:
         try:
             placed.append(place(chain, own, given, sizes))
@@ -199,18 +237,32 @@ def place_all(
 def by_types(bundle: Bundle, twins: Container[object] = ()) -> list[Placement]:
     """The placements over explicit axes. `twins` are the values that also come whole."""
     found = [layout for chain in bundle.chains for layout in _typed_values(chain, twins)]
-    results = [*map(_split.typed, bundle.results)]
+    results = [*map(_split.typed, bundle.shown)]
     return place_all(bundle, found, results, mesh(bundle.results[0]).shape)
 
 
 def one_by_types(chain: Chain) -> Placement:
     """A chain's placement over explicit axes, whatever shares its call."""
-    results = [*map(_split.typed, chain.results)]
+    results = [*map(_split.typed, chain.shown)]
     return place(chain, _typed_values(chain), results, mesh(chain.results[0]).shape)
+
+
+def _typed_operand(operand: Operand, frame: Shape) -> Layout:
+    """Its layout once it is laid over the frame."""
+    own, wanted = shape(operand.value), operand.shape_over(frame)
+    layout = _split.typed(operand.value)
+    if not any(layout):
+        return ((),) * len(wanted)
+    if [n for n in own if n > 1] != [n for n in wanted if n > 1]:
+        raise Miss("an operand is split, and has another shape than the rows")
+    return _split.reshaped(layout, own, wanted, mesh(operand.value).shape)
 
 
 def _typed_values(chain: Chain, twins: Container[object] = ()) -> list[Layout]:
     found = [*map(_split.typed, chain.values)]
+    if chain.rows:
+        first = len(found) - len(chain.operands)
+        return [*found[:first], *(_typed_operand(own, chain.frame) for own in chain.rows.operands)]
     residual = variables([chain.operands["residual"]] if "residual" in chain.operands else [])
     expected = chain.has_whole_residual and not _parts_can_hold_residual(chain)
     if expected or any(var in twins for var in residual):
@@ -240,6 +292,11 @@ def _part(placement: Placement, blocks: Sequence[jax.Array]) -> tuple[jax.Array,
     return _calls.one_part(chain, parts), operands
 
 
+def _as_block(sizes: _split.Sizes, value: Any, var: Var, layout: Layout) -> jax.Array:
+    pairs = zip(shape(var), layout, strict=True)
+    return value.reshape([n // _split.count(axes, sizes) for n, axes in pairs])
+
+
 def on_device(
     job: _calls.Job, placed: Sequence[Placement], *blocks: jax.Array
 ) -> list[jax.Array | None]:
@@ -254,5 +311,9 @@ def on_device(
         found = _calls.results(job, parts[0], placed[0].axes, operands[0])
     else:
         found = _calls.shared_results(job, parts, placed[0].axes, operands)
+    if job.bundle.first.rows:
+        found = [
+            *map(partial(_as_block, placed[0].sizes), found, job.bundle.results, placed[0].results)
+        ]
     pairs = zip(found, job.bundle.results, strict=True)
     return [None if value is None else value.astype(dtype(var)) for value, var in pairs]

@@ -1,27 +1,24 @@
-"""Fuses the chains of a jaxpr and of every jaxpr inside it."""
+"""Takes a jaxpr, and every jaxpr inside it, through the passes: find, decide and emit."""
 
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 from jax.extend.core import Var
 
-from jax_custom_ar._fuse import _gains, _placement, _scans, _shard_maps
+from jax_custom_ar._fuse import _scans, _shard_maps
+from jax_custom_ar._fuse._decide import axes_of, decide
+from jax_custom_ar._fuse._find import Body, Found, find
 from jax_custom_ar._fuse._findings import Finding, Findings
 from jax_custom_ar._fuse._sharded_norms import with_sharded_norms
-from jax_custom_ar._fuse._splice import Splice, with_our_backward_sums, with_our_gathers
-from jax_custom_ar._fuse.match._bundles import Bundle, find_bundles
-from jax_custom_ar._fuse.match._chain import Chain, check_types
-from jax_custom_ar._fuse.match._chains import Why, find_chains
-from jax_custom_ar._fuse.match._lone import find_lone_sums
+from jax_custom_ar._fuse._splice import emit
 from jax_custom_ar._fuse.match._matmuls import stored
-from jax_custom_ar._fuse.match._norms import find_norms
-from jax_custom_ar._fuse.match._sums import is_sum
-from jax_custom_ar._ir._graph import Graph, Miss, mesh
+from jax_custom_ar._ir._graph import Graph, Miss
 from jax_custom_ar._ir._program import (
+    MATMULS,
     PLACED,
     PSUMS,
     SCATTER,
@@ -109,7 +106,7 @@ class Rewriter:
         """`edge` names what `jaxpr` is the body of; None is the function that was fused."""
         program = from_jaxpr(jaxpr, self._training, outermost=edge is None)
         try:
-            return self._fuse(self._enter_all(respelled(program)), edge or "the function")
+            return self._fuse(self._enter_all(respelled(program)), edge=edge or "the function")
         except jax.errors.InconclusiveDimensionOperation:
             return Rewritten(program, left=_inside(program.steps, "a shape is symbolic"))
 
@@ -124,7 +121,7 @@ class Rewriter:
         for step in program.steps:
             if (
                 step.call
-                or step.name in (*PSUMS, SCATTER, "dot_general", "shard_map")
+                or step.name in (*PSUMS, SCATTER, *MATMULS, "shard_map")
                 or not may_sum(step.eqn)
             ):
                 continue
@@ -158,12 +155,12 @@ class Rewriter:
         scan = self._rotated(_scans.Scan.of(step, inner.program), Graph(outer.program))
         used = _swapped(outer.program, scan.replacing | {step: [step, *scan.after]}).used()
         scan = scan.without_unused(used)
-        graph, chains, _ = self._chains(scan.body, "")
-        scan, twins = _scans.with_twins(scan, graph, chains)
+        found = self._find(scan.body)
+        scan, twins = _scans.with_twins(scan, found.graph, found.chains)
         leaving = {var: twin for var, twin in scan.outside_of(twins).items() if var in used}
         inner.program, inner.twins = scan.body, inner.twins | twins
         carried = [(c.input, c.output) for c in scan.carries if isinstance(c.output, Var)]
-        outer.include(self._fuse(inner, "its scan", carried, scan.early))
+        outer.include(self._fuse(inner, edge="its scan", carries=carried, early=scan.early))
         if inner.chains:
             scan = scan.replace(steps=inner.program.steps).without_unused(
                 {*used, *leaving.values()}
@@ -184,115 +181,27 @@ class Rewriter:
                 continue
             moved = _scans.rotated(scan, head, outer)
             made = variables(c.output for c in moved.carries if c.input in moved.early)
-            if any(not {*made}.isdisjoint(c.results) for c in self._chains(moved.body, "")[1]):
+            if any(not {*made}.isdisjoint(c.results) for c in self._find(moved.body).chains):
                 return moved
         return scan
 
-    def _axes(self, chain: Chain) -> object:
-        """Those of the chain's sum, or None if only XLA will know. Raises if it has no call."""
-        check_types(chain, self._training)
-        if chain.written:
-            _gains.check_written(chain, self._strategy)
-            return chain.terms[0].ranks
-        same = chain.results + chain.values * chain.undecided
-        if len({mesh(value) for value in same if not mesh(value).empty}) > 1:
-            raise Miss("its mesh axes change between automatic and explicit")
-        if chain.undecided:
-            _gains.check_length(_gains.fewest_bytes(chain), self._strategy)
-            return None
-        placement = _placement.one_by_types(chain)
-        _gains.check_length(placement.nbytes, self._strategy)
-        return placement.axes
+    def _find(self, program: Program, **known: Any) -> Found:
+        check = functools.partial(axes_of, strategy=self._strategy, training=self._training)
+        return find(program, Body(self._training, **known), check)
 
-    def _chains(
-        self, program: Program, edge: str, carries: Collection[tuple[Var, Var]] = ()
-    ) -> tuple[Graph, list[Chain], Callable[[Step], Why]]:
-        """Opens just those edges of `shard_map`s that a chain then crosses."""
-        every, keys = _shard_maps.opened(program, self._training, lambda _: True)
-        graph = Graph(every)
-        chains, why_not = find_chains(graph, self._training, self._axes, edge, carries)
-        crossed = {var for c in chains for var in (*c.results, *(s.outputs[0] for s in c.sums))}
-        if keys.keys() <= crossed:
-            return graph, chains, why_not
-        wanted = {key for var, key in keys.items() if var in crossed}
-        graph = Graph(_shard_maps.opened(program, self._training, wanted.__contains__)[0])
-        return graph, *find_chains(graph, self._training, self._axes, edge, carries)
-
-    def _fuse(
-        self,
-        found: Rewritten,
-        edge: str,
-        carries: Collection[tuple[Var, Var]] = (),
-        carried_norms: Collection[Var] = (),
-    ) -> Rewritten:
+    def _fuse(self, own: Rewritten, **known: Any) -> Rewritten:
+        """The passes, on one program. `known` are the fields of its `Body`."""
         if not self._training:  # The derivative would sum the squares again.
-            found.program, sharded = with_sharded_norms(found.program, self._strategy)
-            found.chains += sharded
-        graph, chains, why_not = self._chains(found.program, edge, carries)
-        bundles = [*find_bundles(graph, chains, self._training, self._axes)]
-        fused = {step for bundle in bundles for step in bundle.sums}
-        # A matmul that reads a call's norm keeps its place, so that it can read the twin.
-        normed = {*found.twins, *(y for chain in chains if chain.undecided for y in chain.norms)}
-        fused |= {step for y in normed for copy in graph.copies(y) for step in graph.users[copy]}
-        lone, why_left = find_lone_sums(graph, fused, self._training, self._axes)
-        apart = {chain.terms[0].step: chain for chain in chains if chain.apart}
-        lone += [Chain(c.terms, c.dtype, {}, step.outputs) for step, c in apart.items()]
-        made_late = {made for carried, made in carries if carried in carried_norms}
-
-        def notes(bundle: Bundle, chain: Chain, step: Step) -> Why:
-            shared = [f"one call for {len(bundle.chains)} matmuls of the same input"]
-            shared *= len(bundle.chains) > 1
-            if not chain.has_norm:
-                return Why(shared[0], near=False) if shared else why_not(step)
-            across = ["joined across the scan's carry"] * (not made_late.isdisjoint(chain.results))
-            return Why("; ".join([*chain.notes, *shared, *[_APART] * chain.apart, *across]))
-
-        findings = {
-            bundle: Findings(bundle, f"{self._salt}{index}", functools.partial(notes, bundle))
-            for index, bundle in enumerate([*bundles, *(Bundle((chain,)) for chain in lone)])
-        }
-        taken = {step for bundle in findings for step in bundle.sums}
-        possible = [bundle for bundle, own in findings.items() if self._has_call(bundle, own)]
-        chosen = _gains.adding_no_exchange(graph, possible, self._strategy)
-        for bundle, own in [*findings.items()]:
-            if bundle in possible and bundle not in chosen:
-                own.hear(Miss(_gains.MERGES))
-            if bundle not in chosen:
-                del findings[bundle]
-            if bundle.first.has_norm or bundle.sums[-1] not in apart:
-                found.chains += [own] * (bundle in chosen)
-                found.left += own.each * (bundle not in chosen)
-        for step in (s for s in graph.program.steps if s not in taken and is_sum(s)):
-            reason, near = why_not(step)
-            reasons = dict.fromkeys(filter(None, (reason, why_left.get(step))))
-            found.left.append(Finding.of(step, "; ".join(reasons), near))
-
-        program = Splice(graph, findings, self._strategy, self._training, found.twins).program()
-        program = with_our_gathers(program, findings, self._strategy)
-        if self._training and (written := [b.first for b in findings if b.first.written]):
-            norms = [
-                y for norm in find_norms(graph, {}) for ys in norm.results.values() for y in ys
-            ]
-            axes = dict.fromkeys(chain.terms[0].axes for chain in written)
-            program = with_our_backward_sums(
-                program, {*norms, *carried_norms}, axes, self._strategy
-            )
+            own.program, sharded = with_sharded_norms(own.program, self._strategy)
+            own.chains += sharded
+        found = self._find(own.program, twins=own.twins, **known)
+        decided = decide(found, self._strategy, self._salt)
+        program = emit(found, decided.calls, self._strategy, own.twins)
+        own.chains += decided.calls.values()
+        own.left += decided.left
         graph, maps = Graph(program), [s for s in program.steps if s.name == "shard_map"]
-        swaps = {step: [self._shard_map(graph, step, found)] for step in maps}
-        found.program = _swapped(program, swaps)
-        return found
-
-    def _has_call(self, bundle: Bundle, findings: Findings) -> bool:
-        """Whether it may have. On explicit axes that is known now, and `findings` are told."""
-        if not (bundle.first.written or bundle.first.undecided):
-            try:
-                placed = _placement.by_types(bundle)
-                _gains.check_length(sum(own.nbytes for own in placed), self._strategy)
-                findings.hear(placed)
-            except Miss as miss:
-                findings.hear(miss)
-                return False
-        return True
+        own.program = _swapped(program, {s: [self._shard_map(graph, s, own)] for s in maps})
+        return own
 
     def _shard_map(self, graph: Graph, step: Step, outer: Rewritten) -> Step:
         if step.body is None and not may_sum(step.eqn):
@@ -303,14 +212,11 @@ class Rewriter:
         inner = _shard_maps.body_of(step, self._training)
         pairs = zip(inner.inputs, step.inputs, strict=True)
         inner = inner.replace(made=frozenset(v for v, value in pairs if not stored(graph, value)))
-        body = self._fuse(self._enter_all(inner), "its shard_map")
+        body = self._fuse(self._enter_all(inner), edge="its shard_map")
         outer.include(body)
         if step.body is None and not body.chains:
             return step
         return step.replace(call=functools.partial(_shard_maps.call, step, body.program))
-
-
-_APART = "all_reduce and then rms_norm, because the sum has another user"
 
 
 def _swapped(program: Program, swaps: dict[Step, list[Step]]) -> Program:

@@ -7,7 +7,6 @@ may be only arithmetic, and nothing may differentiate it.
 """
 
 import dataclasses
-import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -19,6 +18,7 @@ from jax import lax
 from jax.extend.core import Primitive, Var
 
 from jax_custom_ar._base import _compat
+from jax_custom_ar._call._arguments import FLOATS
 from jax_custom_ar._fuse._gathers import gathering, may_need_gather
 from jax_custom_ar._fuse._whole_arrays import widening
 from jax_custom_ar._fuse.match._chain import Chain
@@ -44,6 +44,8 @@ from jax_custom_ar._ir._program import (
     renamed,
     variables,
 )
+from jax_custom_ar._ir._row_growth import grow
+from jax_custom_ar._ir._row_steps import REDUCTIONS, size
 from jax_custom_ar._ir._run import run
 from jax_custom_ar._rules._transposes import varying
 
@@ -164,7 +166,7 @@ def _splits_columns(body: Program, like: Var) -> bool:
 
 def with_twins(scan: Scan, body: Graph, chains: Sequence[Chain]) -> tuple[Scan, dict[Var, Var]]:
     """Also passes what `chains` read and give with whole columns, and returns those twins."""
-    chains = [chain for chain in chains if not chain.written]
+    chains = [chain for chain in chains if chain.has_norm and not chain.written]
     made = {var for chain in chains for var in chain.with_twins}
     read = {var: chain for chain in chains for var in variables(chain.operands.values())}
     twins, like = {}, scan.step.replace(checkpoints=())
@@ -190,9 +192,9 @@ def with_twins(scan: Scan, body: Graph, chains: Sequence[Chain]) -> tuple[Scan, 
 
 @dataclasses.dataclass(frozen=True)
 class Head:
-    """The part of a body that makes `results`, a norm among them, from the body's inputs."""
+    """The part of a body that makes `results` from its inputs. `norm` is among them, if known."""
 
-    norm: Norm
+    norm: Norm | None
     weight: Weight | None
     results: tuple[Var, ...]
     steps: tuple[Step, ...]
@@ -221,9 +223,9 @@ def _is_arithmetic(step: Step) -> bool:
     return known and not step.eqn.effects and not step.placed and not may_sum(step.eqn)
 
 
-def heads(scan: Scan, training: bool) -> Iterator[Head]:
-    """Each norm of the carry that could be computed an iteration early."""
-    graph, carried = Graph(scan.body), {carry.input for carry in scan.carries}
+def _norms_of_carries(
+    graph: Graph, carried: set[Var], training: bool
+) -> Iterator[tuple[Norm, Weight | None, list[Var]]]:
     for norm in find_norms(graph, {}):
         parts = _added(graph, norm.z)
         if not carried.issuperset(variables(parts)) or len(variables(parts)) < len(parts):
@@ -236,11 +238,37 @@ def heads(scan: Scan, training: bool) -> Iterator[Head]:
             results += fp8.results if fp8 else ()
         except Miss:
             pass  # The cast is left unfused.
+        yield norm, weight, results
+
+
+def _rows_of_carry(graph: Graph, scan: Scan, var: Var) -> list[Var]:
+    """What a row program could make of a carry, if that takes a reduction."""
+    if getattr(var.aval, "dtype", None) not in FLOATS or not shape(var) or not size(var):
+        return []
+    growth = grow(graph, var)
+    needs = {s: graph.upstream(growth.operands(s), lambda _: False) for s in growth.steps}
+    dear = [s for s, earlier in needs.items() if not _is_cheap(scan, [*earlier, s], shape(var)[-1])]
+    growth.drop(dear, "it cannot come an iteration early")
+    reduces = any(step.name in REDUCTIONS for step in growth.steps)
+    return [y for y in growth.stored if y is not var] * reduces
+
+
+def _is_cheap(scan: Scan, steps: Sequence[Step], columns: int) -> bool:
+    read = {var for step in steps for var in variables(step.inputs)} & scan.slices.keys()
+    small = all(size(var) <= _ROWS_COPIED * columns for var in read)
+    return small and all(map(_is_arithmetic, steps))
+
+
+def heads(scan: Scan, training: bool) -> Iterator[Head]:
+    """Each norm of the carry, and then each other function of its rows, that could come early."""
+    graph, carried = Graph(scan.body), {carry.input for carry in scan.carries}
+    for norm, weight, results in _norms_of_carries(graph, carried, training):
         steps = graph.upstream(results, lambda _: False)
-        read = {var for step in steps for var in variables(step.inputs)} & scan.slices.keys()
-        small = all(math.prod(shape(var)) <= _ROWS_COPIED * shape(norm.z)[-1] for var in read)
-        if small and all(map(_is_arithmetic, steps)):
+        if _is_cheap(scan, steps, shape(norm.z)[-1]):
             yield Head(norm, weight, tuple(results), tuple(steps))
+    for var in () if training else (carry.input for carry in scan.carries):
+        if results := _rows_of_carry(graph, scan, var):
+            yield Head(None, None, tuple(results), tuple(graph.upstream(results, lambda _: False)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -267,6 +295,8 @@ def _final_slices(scan: Scan, ours: Weight, theirs: Weight, outer: Graph) -> dic
 
 
 def _ending(scan: Scan, head: Head, outer: Graph) -> Ending:
+    if head.norm is None:
+        return Ending({}, {})
     last = {carry.input: carry.last for carry in scan.carries}
     parts = Counter(last[var] for var in variables(_added(Graph(scan.body), head.norm.z)))
     own = [y for y in head.results if y in head.norm.results[head.weight]]
@@ -297,9 +327,8 @@ def _ending(scan: Scan, head: Head, outer: Graph) -> Ending:
 
 def ends_in_final_norm(scan: Scan, head: Head, outer: Graph) -> bool:
     """Whether the last iteration's head is a norm that the model takes after the scan."""
-    return not {*_ending(scan, head, outer).results.values()}.isdisjoint(
-        head.norm.results[head.weight]
-    )
+    norms = head.norm.results[head.weight] if head.norm else ()
+    return not {*_ending(scan, head, outer).results.values()}.isdisjoint(norms)
 
 
 def _ahead(reverse: bool, stacked: jax.Array, final: jax.Array | None = None) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Puts calls in the place of chains, and keeps whatever else still has a user."""
+"""The last pass: puts calls in the place of chains, and keeps whatever else still has a user."""
 
 import dataclasses
 from collections.abc import Callable, Collection, Mapping
@@ -10,16 +10,19 @@ from jax.extend.core import Var
 
 from jax_custom_ar._api._fan_out import fan_out
 from jax_custom_ar._base._axes import Axes
+from jax_custom_ar._call._arguments import FLOATS
 from jax_custom_ar._call._call import Call
 from jax_custom_ar._call._collective import default_strategy
 from jax_custom_ar._fuse import _calls, _placement, _whole_arrays
 from jax_custom_ar._fuse._either import Either
+from jax_custom_ar._fuse._find import Found
 from jax_custom_ar._fuse._findings import XLA_SCOPE, Findings
 from jax_custom_ar._fuse._gathers import with_one_gather
 from jax_custom_ar._fuse._next_matmuls import Spliced, with_next_matmuls
 from jax_custom_ar._fuse.match import _split
 from jax_custom_ar._fuse.match._bundles import Bundle
-from jax_custom_ar._ir._graph import Graph, is_rounding, with_whole_columns
+from jax_custom_ar._fuse.match._norms import find_norms
+from jax_custom_ar._ir._graph import Graph, dtype, is_rounding, with_whole_columns
 from jax_custom_ar._ir._program import Program, Step, Value
 from jax_custom_ar._rules._dispatch import dispatch
 from jax_custom_ar._rules._transposes import retype
@@ -58,7 +61,7 @@ class Splice:
         """Each call goes where its residual was made, after what its operands still need."""
         graph = self.graph
         calls: dict[Step, list[Step]] = {}
-        for bundle in sorted(self.bundles, key=lambda bundle: bundle.first.has_norm):
+        for bundle in self.bundles:
             calls.setdefault(bundle.anchor(graph), []).append(self._call(bundle, wanted))
         given = {var for bundle in self.bundles for var in bundle.results}
         placed: dict[Step, Step] = {}
@@ -100,7 +103,7 @@ class Splice:
         earlier = {var: twin for var, twin in self.twins.items() if var not in made}
         steps = (_whole_arrays.reading_twins(self.graph, s, earlier) for s in original.steps)
         own = original.replace(steps=tuple(step.replace(checkpoints=()) for step in steps))
-        return Graph(own).between((), bundle.results)
+        return Graph(own).between((), bundle.shown)
 
     def _call(self, bundle: Bundle, wanted: Callable[[Var], bool]) -> Step:
         findings, first, outputs = self.bundles[bundle], bundle.first, self._outputs(bundle, wanted)
@@ -113,10 +116,7 @@ class Splice:
         spliced = Spliced(job, places, scope)
         call: Callable[..., Any]
         if first.written:
-            inputs = [
-                first.terms[0].step.outputs[0] if first.apart else inputs[0],
-                *first.values[1:],
-            ]
+            inputs = [*first.values]
             call, results = partial(_calls.in_place_of_psum, job), first.results
         elif first.undecided:
             wholes = {whole: var for var, whole in self._weights.items()}
@@ -159,18 +159,19 @@ def _gather_as(step: Step, strategy: str, scope: str, x: jax.Array) -> list[jax.
         return [dispatch(call, operands)["sum"]]
 
 
-def with_our_gathers(
+def _with_our_gathers(
     program: Program, bundles: Mapping[Bundle, Findings], strategy: str
 ) -> Program:
-    """Gives our all-gather the norms of rows that a call has scattered."""
+    """Gives our all-gather what was made of the rows that a call has scattered."""
     graph = Graph(program)
-    scopes = {y: f.scope for b, f in bundles.items() if b.first.scatters for y in b.first.norms}
+    chains = ((b.first, f.scope) for b, f in bundles.items() if b.first.scatters)
+    scopes = {y: scope for c, scope in chains for y in (c.results if c.rows else c.norms)}
 
     def swapped(step: Step) -> Step:
         if step.name not in ("all_gather", "all_gather_invariant"):
             return step
         y, params = graph.behind(step.inputs[0], is_rounding), step.params
-        plain = params["tiled"] and not params.get("axis_index_groups")
+        plain = params["tiled"] and not params.get("axis_index_groups") and dtype(y) in FLOATS
         if not (plain and isinstance(y, Var) and y in scopes):
             return step
         return step.replace(call=partial(_gather_as, step, strategy, scopes[y]))
@@ -182,7 +183,7 @@ def _fan_out_as(pvary: Step, axes: Axes, strategy: str, x: jax.Array) -> list[ja
     return [retype(fan_out(x, axes, strategy=strategy), pvary.outputs[0].aval)]
 
 
-def with_our_backward_sums(
+def _with_our_backward_sums(
     program: Program, norms: set[Var], groups: Collection[Axes], strategy: str
 ) -> Program:
     """A norm's gradient is summed where its type starts to vary. Does that once, with our sum.
@@ -203,3 +204,18 @@ def with_our_backward_sums(
                 step = step.replace(inputs=(shared,), call=lambda value: [value])
         steps.append(step)
     return program.replace(steps=tuple(steps))
+
+
+def emit(
+    found: Found, calls: Mapping[Bundle, Findings], strategy: str, twins: dict[Var, Var]
+) -> Program:
+    """The program with these calls. `twins` gains those of their results."""
+    graph, training = found.graph, found.body.training
+    program = Splice(graph, calls, strategy, training, twins).program()
+    program = _with_our_gathers(program, calls, strategy)
+    written = [bundle.first for bundle in calls if bundle.first.written]
+    if not (training and written):
+        return program
+    norms = {y for norm in find_norms(graph, {}) for ys in norm.results.values() for y in ys}
+    groups = dict.fromkeys(chain.terms[0].axes for chain in written)
+    return _with_our_backward_sums(program, {*norms, *found.body.early}, groups, strategy)

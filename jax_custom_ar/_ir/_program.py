@@ -9,6 +9,7 @@ from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
 from jax_custom_ar._base import _compat
+from jax_custom_ar._call._call import Call
 
 Value = Var | Literal
 PSUMS = ("psum", "psum_invariant")
@@ -55,7 +56,10 @@ class Step:
     def name(self) -> str:
         if self.reads_as:
             return self.reads_as[0]
-        return self.eqn.primitive.name if self.call is None else "a rewritten step"
+        if self.call is not None:
+            return "a rewritten step"
+        # Some of this library's primitives have the names of JAX's, and other parameters.
+        return "our " * isinstance(self.eqn.params.get("call"), Call) + self.eqn.primitive.name
 
     @property
     def params(self) -> dict[str, Any]:
@@ -161,9 +165,7 @@ def equations(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
 
 def _starts_chain(eqn: JaxprEqn) -> bool:
     name = eqn.primitive.name
-    return name in (*PSUMS, SCATTER) or (
-        name == "dot_general" and any(free_axes(eqn.outvars[0].aval))
-    )
+    return name in (*PSUMS, SCATTER) or (name in MATMULS and any(free_axes(eqn.outvars[0].aval)))
 
 
 def may_sum(eqn: JaxprEqn) -> bool:

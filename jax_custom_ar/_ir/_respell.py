@@ -2,8 +2,11 @@
 
 from typing import Any
 
+from jax.extend.core import Var
+
 from jax_custom_ar._ir._graph import Graph, dtype, shape
-from jax_custom_ar._ir._program import Program, Step, Value
+from jax_custom_ar._ir._program import MATMULS, PSUMS, Program, Step, Value, may_sum
+from jax_custom_ar._ir._row_steps import is_elementwise
 from jax_custom_ar._ir._run import apply
 
 
@@ -38,13 +41,55 @@ def _by_column(graph: Graph, step: Step) -> Step | None:
     return step.made_up("mul", both, dot.inputs, step.outputs[0])
 
 
+def _follows_a_sum(graph: Graph, value: Value) -> bool:
+    """Whether only arithmetic on elements, which nothing else reads, leads to it from a sum."""
+    step = graph.maker(value)
+    if step is None or not graph.has_one_use(value):
+        return False
+    if step.name in (*PSUMS, *MATMULS):
+        return may_sum(step.eqn)
+    whole = (v for v in step.inputs if shape(v) == shape(value))
+    return (
+        is_elementwise(step) and step.call is None and any(_follows_a_sum(graph, v) for v in whole)
+    )
+
+
+def _sliced(graph: Graph, cut: Step, value: Value, output: Var | None = None) -> list[Step]:
+    """Steps whose last gives the rows of `value` that `cut` takes, if it has any others."""
+    step = graph.maker(value)
+    ends = zip(cut.params["start_indices"], cut.params["limit_indices"], shape(value), strict=True)
+    first, last = zip(*((a, b) if n > 1 else (0, n) for a, b, n in ends), strict=True)
+    sizes = tuple(b - a for a, b in zip(first, last, strict=True))
+    if sizes == shape(value) and output is None:
+        return []
+    output = output or Var(value.aval.update(shape=sizes))
+    if not (step and is_elementwise(step) and _follows_a_sum(graph, value)):
+        params = cut.params | {"start_indices": first, "limit_indices": last}
+        return [cut.replace(eqn=cut.eqn.replace(params=params), inputs=(value,), outputs=(output,))]
+    before = [_sliced(graph, cut, v) if shape(v) else [] for v in step.inputs]
+    pairs = zip(before, step.inputs, strict=True)
+    inputs = tuple(steps[-1].outputs[0] if steps else v for steps, v in pairs)
+    own = step.replace(inputs=inputs, outputs=(output,), checkpoints=cut.checkpoints)
+    return [*(earlier for steps in before for earlier in steps), own]
+
+
+def _takes_some_rows(graph: Graph, step: Step) -> bool:
+    """Whether it slices rows off what follows a sum, as for the last token's logits."""
+    if step.name != "slice" or step.call or step.params["strides"] or step.placed:
+        return False
+    same_columns = shape(step.inputs[0])[-1] == shape(step.outputs[0])[-1]
+    return same_columns and _follows_a_sum(graph, step.inputs[0])
+
+
 def respelled(program: Program) -> Program:
     graph = Graph(program)
 
-    def respell(step: Step) -> Step:
+    def respell(step: Step) -> list[Step]:
         same = _unchanged(graph, step)
         if same is not None and same.aval == step.outputs[0].aval:
-            return step.made_up("copy", lambda x: x, [same], step.outputs[0])
-        return _by_column(graph, step) or step
+            return [step.made_up("copy", lambda x: x, [same], step.outputs[0])]
+        if _takes_some_rows(graph, step):
+            return _sliced(graph, step, step.inputs[0], step.outputs[0])
+        return [_by_column(graph, step) or step]
 
-    return program.replace(steps=tuple(map(respell, program.steps))).pruned()
+    return program.replace(steps=tuple(s for step in program.steps for s in respell(step))).pruned()

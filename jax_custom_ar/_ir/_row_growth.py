@@ -38,6 +38,23 @@ class Growth:
             if var in self.graph.outputs or not own.issuperset(self.graph.users[var])
         ]
 
+    @property
+    def stored(self) -> list[Var]:
+        """The same, from before any step that would only make them larger or relabel them."""
+        own = {step for step in self.steps if _row_steps.is_free_to_read(step)}
+        firsts = {*variables(self.graph.behind(var, own.__contains__) for var in self.results)}
+        return [var for var in self.spans if var in firsts]
+
+    @property
+    def computes(self) -> bool:
+        return not all(map(_row_steps.is_free_to_read, self.steps))
+
+    def needed_for(self, results: Collection[Var]) -> dict[Var, int]:
+        """The spans of those values, and of all that they are made from."""
+        start = next(iter(self.spans))
+        steps = self.graph.upstream(results, lambda var: var is start or var not in self.spans)
+        return {var: self.spans[var] for var in (start, *(step.outputs[0] for step in steps))}
+
     def operands(self, step: Step) -> list[Value]:
         return [v for v in step.inputs if not (isinstance(v, Var) and v in self.spans)]
 

@@ -17,7 +17,7 @@ from jax_custom_ar._call._row_program import (
     TYPES,
     Instruction,
 )
-from jax_custom_ar._ir._graph import CAST, PLACEMENTS, Miss, dtype, is_reshape, shape
+from jax_custom_ar._ir._graph import CAST, PLACEMENTS, Miss, dtype, holds, is_reshape, shape
 from jax_custom_ar._ir._program import Step, Value
 
 REDUCTIONS = ("reduce_sum", "reduce_max", "reduce_min")
@@ -52,6 +52,13 @@ def is_view(step: Step) -> bool:
         return moved == sorted(moved)
     whole = step.name in ("slice", "dynamic_slice", "concatenate", *REDUCTIONS)
     return whole and size(step.inputs[0]) == size(step.outputs[0])
+
+
+def is_free_to_read(step: Step) -> bool:
+    """Whether a reader of its result does as well with its input: a view, broadcast or widening."""
+    if step.name == CAST:
+        return holds(dtype(step.outputs[0]), dtype(step.inputs[0]))
+    return step.name == "broadcast_in_dim" or is_view(step)
 
 
 def is_elementwise(step: Step) -> bool:

@@ -56,8 +56,15 @@ def layers(x):
     return scattered, *small, car.sharded_rms_norm(x, ways.AXIS, eps=0.0), codes
 
 
-def exported_layers():
-    jitted = jax.jit(jax.vmap(layers, axis_name=ways.AXIS))
+def rows(x):
+    """On four `vmap` ranks of ones, these hold only 260, 8 and 3."""
+    total = car.all_reduce(x, ways.AXIS, then=lambda y: y.sum(-1, keepdims=True) + 4 * x)
+    share = car.reduce_scatter(x, ways.AXIS, tiled=True, then=lambda y: (2 * y).astype("int8"))
+    return total, share, car.all_gather(x, ways.AXIS, tiled=True, first=lambda y: y + 2)
+
+
+def exported_layers(function=layers):
+    jitted = jax.jit(jax.vmap(function, axis_name=ways.AXIS))
     export = jax.export.export(jitted, platforms=["cuda"], disabled_checks=car.EXPORT_CHECKS)
     return export(LAYER_INPUT)
 
@@ -73,3 +80,4 @@ if __name__ == "__main__":
         path(ranks).write_bytes(exported(ranks).serialize())
     path("backward").write_bytes(exported_backward().serialize())
     path("layers").write_bytes(exported_layers().serialize())
+    path("rows").write_bytes(exported_layers(rows).serialize())

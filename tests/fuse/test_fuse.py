@@ -31,6 +31,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::jax_custom_ar.NothingFusedWarni
 W, H = 4, 16
 TOLERANCE = {F32: 2e-5, BF16: 2**-6}
 CHAIN = ("psum", "residual", "norm")
+PROGRAM = ("psum", "row program")
 
 
 def arguments(dtype=F32, rows=(H,)):
@@ -51,7 +52,7 @@ def check(fn, args, steps, reason="", tolerance=2e-5):
     """`fuse(fn)` gives what `fn` does, and reports its only sum as `steps` for `reason`."""
     fused = car.fuse(fn)
     report = fused.report(*args)
-    (site,) = (site for site in report.fused + report.missed if "pmax" not in site.reason)
+    (site,) = (*report.fused, *(site for site in report.missed if "pmax" not in site.reason))
     assert site.steps == steps and reason in site.reason, report
     assert bool(reason) == bool(site.reason), report
     assert_close(run(fused, *args), run(fn, *args), tolerance)
@@ -163,21 +164,21 @@ CHAINS = {
     "reshaped": (lambda x, r, w: rms_norm(r + psum(x.ravel()).reshape(H, H), w), CHAIN, ""),
     "broadcast_residual": (lambda x, r, w: rms_norm(r[:, :1] + psum(x), w), CHAIN, ""),
     "sandwich": (lambda x, r, w: gemma(r + gemma(psum(x), w * w), w), SANDWICH, ""),
-    "unlike_norms": (lambda x, r, w: gemma(r + llama(psum(x), w), w), ("psum", "norm"), ""),
+    "unlike_norms": (lambda x, r, w: gemma(r + llama(psum(x), w), w), PROGRAM, ""),
     "late_operands": (late_operands, CHAIN, ""),
-    "shared_sum": (shared_sum, CHAIN, "the sum has another user"),
+    "shared_sum": (shared_sum, PROGRAM, ""),
     "eps_array": (lambda x, r, w: rms_norm(r + psum(x), w, w[0] ** 2), CHAIN, ""),
     "mean": (lambda x, r, w: rms_norm(r + lax.pmean(x, AXIS), w), SCALED, ""),
     "column_scale": (lambda x, r, w: rms_norm(r + psum(x @ r) * w, w), SCALED, ""),
     "row_and_column_scales": (lambda x, r, w: rms_norm(r + r[:, :1] * psum(x @ r) / w), SCALED, ""),
     "scalar_on_residual": (lambda x, r, w: rms_norm(0.3 * r + psum(x), w), CHAIN, ""),
-    "bias_after_norm": (lambda x, r, w: rms_norm(r + psum(x), w) + w, CHAIN, ""),
+    "bias_after_norm": (lambda x, r, w: rms_norm(r + psum(x), w) + w, PROGRAM, ""),
     "whole_slice": (lambda x, r, w: rms_norm(r + lax.slice(psum(x), (0, 0), (H, H))), CHAIN, ""),
     "inactive_dropout": (lambda x, r, w: rms_norm(r + dropout(psum(x), 0.0), w), CHAIN, ""),
     "named": (lambda x, r, w: rms_norm(r + checkpoint_name(psum(x), "s"), w), CHAIN, ""),
     "custom_rules": (lambda x, r, w: own_norm(r + own_sum(x), w), CHAIN, ""),
     "shared_root": (shared_root, CHAIN, ""),
-    "weight_by_row": (lambda x, r, w: rms_norm(r + psum(x), w[:, None]), CHAIN, ""),
+    "weight_by_row": (lambda x, r, w: rms_norm(r + psum(x), w[:, None]), PROGRAM, ""),
     "weight_from_sum": (
         lambda x, r, w: rms_norm(z := r + psum(x), z[0]),
         CHAIN,
@@ -191,7 +192,7 @@ def test_shapes_of_the_chain(name):
     fn, steps, reason = CHAINS[name]
     check(on_mesh(fn), arguments(), steps, reason)
     sums = [call for call in cuda_calls(car.fuse(on_mesh(fn)), *arguments()) if "all_" in call]
-    assert sums == ["all_reduce" if name == "shared_sum" else "all_reduce_rms_norm"]
+    assert sums == ["all_reduce_rows" if steps == PROGRAM else "all_reduce_rms_norm"]
 
 
 @pytest.mark.parametrize("rows", [(), (1,)])
@@ -226,14 +227,27 @@ CASTS = {
 }
 
 
+def check_other_cast(cast, args, reason):
+    """It is a row program's, as far as it goes by rows. Beside a matmul it is left to XLA."""
+    fn = on_mesh(lambda x, r, w: cast(rms_norm(r + psum(x), w), w))
+    (site,) = car.fuse(fn).report(*args).fused
+    assert site.steps == PROGRAM
+    assert_close(run(car.fuse(fn), *args), run(fn, *args))
+    beside = on_mesh(lambda x, r, w: (cast(y := rms_norm(r + psum(x), w), w), y @ w))
+    (site,) = car.fuse(beside).report(*args).fused
+    assert site.steps == CHAIN and reason in site.reason
+
+
 @pytest.mark.parametrize("name", CASTS)
 def test_fp8_casts(name):
     cast, reason = CASTS[name]
     fn = on_mesh(lambda x, r, w: cast(rms_norm(r + psum(x), w), w))
-    check(fn, arguments(), CHAIN if reason else (*CHAIN, "fp8"), reason)
+    if reason:
+        return check_other_cast(cast, arguments(), reason)
+    check(fn, arguments(), (*CHAIN, "fp8"))
     results = {"kept": "norm residual quant"}.get(name, "residual quant")
     text = cuda_text(car.fuse(fn), *arguments())
-    assert f'results = "{"norm residual" if reason else results}"' in text
+    assert f'results = "{results}"' in text
 
 
 def test_a_fused_cast_keeps_the_derivative_that_jax_gives_the_cast():
@@ -265,7 +279,7 @@ def test_a_scale_that_may_differ_between_ranks_is_applied_after_the_sum():
     def fn(x, r, w):
         return lax.pmax(rms_norm(r + psum(x @ r) * x[0], w), AXIS)
 
-    check(on_mesh(fn, check_vma=False), arguments(), (), "goes into mul")
+    check(on_mesh(fn, check_vma=False), arguments(), PROGRAM, "ends at pmax")
     check(on_mesh(CHAINS["column_scale"][0], check_vma=False), arguments(), SCALED)
 
 
@@ -292,8 +306,10 @@ BY_TOKEN = {
 def test_fp8_with_a_scale_for_each_token(name):
     cast, fuses = BY_TOKEN[name]
     fn = on_mesh(lambda x, r, w: cast(rms_norm(r + psum(x), w)))
-    check(fn, arguments(), (*CHAIN, *["fp8"] * fuses), "" if fuses else "the FP8 cast is not fused")
-    assert ("dynamic_fp8" in cuda_text(car.fuse(fn), *arguments())) == fuses
+    if not fuses:
+        return check_other_cast(lambda y, _: cast(y), arguments(), "the FP8 cast is not fused")
+    check(fn, arguments(), (*CHAIN, "fp8"))
+    assert "dynamic_fp8" in cuda_text(car.fuse(fn), *arguments())
 
 
 def groups(y, size=8):
@@ -328,8 +344,10 @@ BY_GROUP = {
 def test_fp8_with_a_scale_for_each_group(name, rows):
     cast, reason = BY_GROUP[name]
     fn, args = on_mesh(lambda x, r, w: cast(rms_norm(r + psum(x), w))), arguments(rows=rows)
-    check(fn, args, CHAIN if reason else (*CHAIN, "fp8"), reason)
-    assert ("dynamic_fp8" in cuda_text(car.fuse(fn), *args)) == (not reason)
+    if reason:
+        return check_other_cast(lambda y, _: cast(y), args, reason)
+    check(fn, args, (*CHAIN, "fp8"))
+    assert "dynamic_fp8" in cuda_text(car.fuse(fn), *args)
 
 
 def layer_norm(z):
@@ -357,7 +375,7 @@ MISSES = {
     ),
     "other_rows": (lambda x, r, w: r * lax.rsqrt(mean_square(psum(x)) + 1), "their own root"),
     "broadcast_sum": (lambda x, r, w: rms_norm(r + psum(x[:1]), w), "or changes its shape"),
-    "feedback": (lambda x, r, w: rms_norm((s := psum(x)) + jnp.sin(s), w), "depends on this sum"),
+    "feedback": (lambda x, r, w: rms_norm((s := psum(x)) + jnp.sin(s), w), "has another user"),
     "two_residuals": (lambda x, r, w: rms_norm(psum(x) + r + r * r, w), "two arrays are added"),
     "returned": (lambda x, r, w: r + psum(x), "leaves its shard_map"),
     "times_each_element": (lambda x, r, w: rms_norm(psum(x) * r, w), "goes into mul"),
@@ -374,16 +392,26 @@ MISSES = {
 
 
 @pytest.mark.parametrize("name", MISSES)
-def test_a_near_miss_is_left_as_it_is_and_explained(name):
-    fn, reason = MISSES[name]
-    fused, args = car.fuse(on_mesh(fn)), arguments()
+def test_a_near_miss_is_not_taken_for_a_norm(name):
+    fn, args = on_mesh(MISSES[name][0]), arguments()
+    assert "all_reduce_rms_norm" not in cuda_calls(car.fuse(fn), *args)
+    assert_close(run(car.fuse(fn), *args), run(fn, *args))
+
+
+@pytest.mark.parametrize("name", MISSES)
+def test_without_row_programs_a_near_miss_is_left_as_it_is_and_explained(name):
+    near_miss, reason = MISSES[name]
+
+    def fn(*args):
+        jax.debug.callback(lambda: None)
+        return on_mesh(near_miss)(*args)
+
+    fused, args = car.fuse(fn), arguments()
     report = fused.report(*args)
     assert not report.fused and reason in report.missed[0].reason, report
     assert "test_fuse.py" in report.missed[0].source
     with warnings.catch_warnings(action="error"):  # Its sum is ours, so the program has changed.
-        calls = cuda_calls(fused, *args)
-    assert calls == ["all_reduce", *cuda_calls(on_mesh(fn), *args)[1:]]
-    assert_close(run(fused, *args), run(on_mesh(fn), *args))
+        assert "all_reduce[" in str(jax.make_jaxpr(fused)(*args))
 
 
 def test_sums_in_groups_are_left():

@@ -98,7 +98,10 @@ def test_every_sum_is_fused_and_values_and_gradients_are_unchanged(name, way):
     fused = car.fuse(fn, strategy="auto" if way is on_mesh else "deterministic")
     report = fused.report(*ARGS)
     assert len(report.fused) == sites and not report.missed, report
-    assert cuda_calls(fused, *ARGS) == [FUSED] * sites
+    # No matmul reads these norms, so a row program takes what follows them too.
+    calls = cuda_calls(fused, *ARGS)
+    assert len(calls) == sites and {*calls} <= {FUSED, "all_reduce_rows"}
+    assert cuda_text(fused, *ARGS).count("stablehlo.rsqrt") <= 2  # Only a first norm has no sum.
     assert_close(with_gradients(fused)(*ARGS), with_gradients(fn)(*ARGS), 1e-4)
 
 
@@ -172,7 +175,8 @@ def test_a_gradient_program_can_be_fused():
     with_constant = jax.jit(lambda h, own, weight: layer(h, own, weight * ARGS[2][0]))
     model = on_mesh(jax.checkpoint(functools.partial(unrolled, layer=with_constant)))
     fn = jax.grad(lambda *args: jnp.sin(model(*args)).sum(), (0, 1, 2))
-    assert len(car.fuse(fn).report(*ARGS).fused) == 2 * LAYERS  # forwards, and recomputed
+    sites = car.fuse(fn).report(*ARGS).fused
+    assert sum(site.before_norm for site in sites) == 2 * LAYERS  # forwards, and recomputed
     assert_close(run(car.fuse(fn), *ARGS), run(fn, *ARGS), 1e-4)
 
 

@@ -21,8 +21,8 @@ H = 16
 each_way = pytest.mark.parametrize("way", ["psum", "auto", "explicit"])
 # Each takes a matmul that is summed, an input, a residual, and three weights.
 FORMS = {
-    "adapter": lambda dot, a, r, w, v, u: rms_norm(r + dot(a, w) + dot(a, v) @ u),
-    "adapter_and_no_norm": lambda dot, a, r, w, v, u: jnp.sin(dot(a, w) + dot(a, v) @ u),
+    "tanh_adapter": lambda dot, a, r, w, v, u: rms_norm(r + dot(a, w) + jnp.tanh(dot(a, v)) @ u),
+    "no_norm": lambda dot, a, r, w, v, u: jnp.sin(dot(a, w) + jnp.tanh(dot(a, v)) @ u),
     "two_towers": lambda dot, a, r, w, v, u: (rms_norm(dot(a, w)), rms_norm(dot(a * a, -w))),
     "side_result": lambda dot, a, r, w, v, u: (rms_norm(r + dot(a, w)), jnp.sin(dot(a, v))),
 }

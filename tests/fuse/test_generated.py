@@ -62,6 +62,9 @@ BETWEEN = [
     lambda s, h, g: s + jnp.sin(s),
     lambda s, h, g: s - h / 2,
     lambda s, h, g: NORMS[0](s, g),
+    lambda s, h, g: jnp.where(h > -1, s / 0.9, 0) * g[:, None],
+    lambda s, h, g: (s[:, None] + jnp.tanh(h)[:, None] * (1 + g))[:, 0],
+    lambda s, h, g: jax.nn.softmax(s.reshape(len(s), 2, -1)).reshape(s.shape),
 ]
 JOINS = [
     *[lambda s, h: h + s] * 4,

@@ -78,15 +78,15 @@ NOT_LAYER_NORMS = {
 
 
 @pytest.mark.parametrize("name", NOT_LAYER_NORMS)
-def test_what_is_nearly_a_layer_norm_is_unfused(name):
+def test_what_is_nearly_a_layer_norm_is_not_taken_for_one(name):
     fn, args = on_mesh(lambda x, r, w: NOT_LAYER_NORMS[name](r + psum(x)) * w), arguments()
-    assert not car.fuse(fn).report(*args).fused
+    assert "all_reduce_rms_norm" not in cuda_calls(car.fuse(fn), *args)
     assert_close(run(car.fuse(fn), *args), run(fn, *args))
 
 
-def test_a_second_factor_after_the_bias_is_unfused():
+def test_a_second_factor_after_the_bias_makes_it_a_row_program():
     fn = on_mesh(lambda x, r, w: (flax(r + psum(x), w, 2 * w) * w) + w)
-    check(fn, arguments(), ("psum", "residual", "layer_norm"))
+    check(fn, arguments(), ("psum", "row program"))
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
@@ -145,20 +145,25 @@ def test_sequence_parallelism(check_vma):
     both(fn, args, outside=gradient)
 
 
-@pytest.mark.parametrize(
-    "layer",
-    [
-        lambda x, r, w: rms_norm(scattered(x, 2)),
-        lambda x, r, w: rms_norm(scattered(x) * mean(r)),
-        lambda x, r, w: rms_norm(scattered(x).reshape(1, 4, H)),
-        lambda x, r, w: rms_norm(r + (s := scattered(x))) + s,
+SCATTERS = {
+    "columns": (lambda x, r, w: rms_norm(scattered(x, 2)), False),
+    "scaled": (lambda x, r, w: rms_norm(scattered(x) * mean(r)), True),
+    "reshaped": (lambda x, r, w: rms_norm(scattered(x).reshape(1, 4, H)), True),
+    "shared": (lambda x, r, w: rms_norm(r + (s := scattered(x))) + s, True),
+    "untiled": (
         lambda x, r, w: rms_norm(lax.psum_scatter(x[:, :W], AXIS, scatter_dimension=1)),
-    ],
-    ids=["columns", "scaled", "reshaped", "shared", "untiled"],
-)
-def test_scatters_that_no_call_takes_are_left_to_xla(layer):
+        False,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SCATTERS)
+def test_a_scatter_with_no_named_call_has_a_row_program_or_is_xlas(name):
+    layer, fused = SCATTERS[name]
     fn, args = on_shares(layer), arguments(rows=(2, 8))
-    assert cuda_calls(car.fuse(fn), *args) == ["xla_reduce_scatter"]
+    wanted = "reduce_scatter_rows" if fused else "xla_reduce_scatter"
+    assert cuda_calls(car.fuse(fn), *args) == [wanted]
+    assert_close(run(car.fuse(fn), *args), run(fn, *args))
 
 
 def by_columns(fn):

@@ -43,6 +43,10 @@ LAYOUTS = {
 WAYS = ("auto", "explicit", "psum", "psum_outside")
 
 
+def reaches_the_norm(fn, args):
+    return any("norm" in site.steps for site in car.fuse(fn).report(*args).fused)
+
+
 def experts(mix, way, layout="features", dtype=F32):
     rows, each, features = LAYOUTS[layout]
     mesh = Style("explicit" if way == "explicit" else "auto").mesh()
@@ -101,13 +105,13 @@ def test_bfloat16_experts_that_are_weighted_in_float32_are_exchanged_in_bfloat16
 
 @pytest.mark.parametrize("name", NEAR_MISSES)
 @pytest.mark.parametrize("way", WAYS)
-def test_what_is_not_linear_in_the_sum_alone_is_unfused(way, name):
+def test_what_is_not_linear_in_the_sum_alone_is_not_moved_before_it(way, name):
     fn, args = experts(NEAR_MISSES[name], way)
     before, after = both(fn, args)
-    assert before.total() == after.total() and not car.fuse(fn).report(*args).fused
+    assert before.total() == after.total() and not reaches_the_norm(fn, args)
 
 
-def test_weights_that_differ_between_ranks_are_unfused():
+def test_weights_that_differ_between_ranks_are_not_moved_before_the_sum():
     def fn(y, p):
         return rms_norm((lax.psum(y, "tp") * p[..., None]).sum(1))
 
@@ -116,7 +120,7 @@ def test_weights_that_differ_between_ranks_are_unfused():
     )
     args = normal(0, N, N, N), normal(1, N, N)
     both(mapped, args)
-    assert not car.fuse(mapped).report(*args).fused
+    assert not reaches_the_norm(mapped, args)
 
 
 @pytest.mark.parametrize("layout", ["features", "experts"])
@@ -151,4 +155,4 @@ def test_looked_up_rows_that_are_added_up(axis, fused):
     table = jax.device_put(normal(0, N, N), NamedSharding(Style().mesh(), P("tp")))
     args = table, jnp.arange(N * N).reshape(N, N) * 5 % 7
     both(fn, args)
-    assert len(car.fuse(fn).report(*args).fused) == fused
+    assert reaches_the_norm(fn, args) == fused

@@ -89,14 +89,14 @@ def test_gradients_are_unchanged_and_nothing_more_is_recomputed(style):
 
 
 @each(on_both(Style(), Style(scan=True, policy="nothing")))
-def test_a_training_step_gives_its_backward_sums_to_all_reduce(style):
+def test_a_training_step_gives_its_backward_sums_row_programs(style):
     model = Model(style)
     args, step = model.arguments(), jax.grad(model.loss)
     with jax.set_mesh(model.mesh):
         report = car.fuse(step).report(*args)
         before, after = compiled(step, *args), compiled(car.fuse(step), *args)
         assert_close(after(*args), before(*args), 1e-4)
-    alone = [site for site in report.missed if site.exchanged_by == "ours"]
+    alone = [site for site in report.fused if site.backward and "row program" in site.steps]
     # One for the head, and one for each layer. The weights' gradients stay in one collective.
     assert len(alone) == 1 + (1 if style.scan else LAYERS), report
     assert exchanges(after).total() <= exchanges(before).total()
@@ -161,6 +161,7 @@ def test_the_report_gives_each_unfused_sum_its_line():
 
 def used_twice(a, w, r):
     total = a @ w
+    jax.debug.callback(lambda: None)  # With a side effect there are no row programs.
     return rms_norm(r + total), jnp.sin(total)
 
 
@@ -176,9 +177,9 @@ def across_a_checkpoint(a, w, r):
     [
         (used_twice, "has another user", True),
         (across_a_checkpoint, "leaves its scan", True),
-        (lambda a, w, r: rms_norm(jnp.tanh(r + a @ w)), "goes into tanh", False),
+        (lambda a, w, r: rms_norm(jnp.sin(a @ w)), "goes into sin", False),
     ],
-    ids=["used_twice", "across_a_checkpoint", "tanh"],
+    ids=["used_twice", "across_a_checkpoint", "sin"],
 )
 def test_the_report_says_whether_a_norm_follows_a_missed_sum(fn, reason, before_norm):
     report = car.fuse(fn).report(*placed(P(None, "tp"), P("tp"), P()))

@@ -156,7 +156,7 @@ def test_a_flax_layer_has_the_users_line_in_both_passes(mesh):
         assert (site.backward, site.recomputed) == (backward, recomputed)
         assert line_of(loss, text) in site.source
         assert figures(site)[:4] == ("all-reduce", ("tp",), BYTES, 3)
-    assert {site.source for site in report.missed} == {site.source for site in found}
+    assert {site.source for site in report.fused + report.missed} == {s.source for s in found}
 
 
 @with_and_without_kernels

@@ -70,14 +70,20 @@ def test_a_stored_backward_pass_still_runs(way, version):
 
 
 @pytest.mark.needs(kernels=routes.KERNELS, ranks="vmap")
-@pytest.mark.parametrize("version", VERSIONS[1:])
-def test_the_stored_other_calls_still_run(ranks, version):
-    exported, group = stored("layers", version), routes.connect(ranks)
+@pytest.mark.parametrize(
+    ("name", "version", "values"),
+    [
+        *(("layers", version, (4, 4, 8, 1, 127)) for version in VERSIONS[1:]),
+        *(("rows", version, (260, 8, 3)) for version in VERSIONS[2:]),
+    ],
+)
+def test_the_stored_other_calls_still_run(ranks, name, version, values):
+    exported, group = stored(name, version), routes.connect(ranks)
     if group.way.kernels == "emulated":
         exported = dataclasses.replace(exported, platforms=("cpu",))
-    with group.kernels_ran(4):
+    with group.kernels_ran(min(len(values), 4)):
         results = jax.block_until_ready(jax.jit(exported.call)(samples.LAYER_INPUT))
-    for got, wanted in zip(results, (4, 4, 8, 1, 127), strict=True):
+    for got, wanted in zip(results, values, strict=True):
         routes.assert_all(got, wanted)
 
 

@@ -40,8 +40,12 @@ class Bundle:
     def results(self) -> tuple[Var, ...]:
         return tuple(var for chain in self.chains for var in chain.results)
 
+    @property
+    def shown(self) -> tuple[Var, ...]:
+        return tuple(var for chain in self.chains for var in chain.shown)
+
     def by_chain(self, items: Sequence[_T], of: str = "values") -> list[tuple[Chain, list[_T]]]:
-        """Something for each of `values` or of `results`, as a list for each chain."""
+        """Something for each of `values` or of `shown`, as a list for each chain."""
         rest = iter(items)
         return [(chain, [next(rest) for _ in getattr(chain, of)]) for chain in self.chains]
 

@@ -6,17 +6,20 @@ from typing import Any
 from jax.ad_checkpoint import Recompute
 from jax.extend.core import Var
 
+from jax_custom_ar._call._arguments import Shape
 from jax_custom_ar._fuse.match._fp8 import Fp8
 from jax_custom_ar._fuse.match._sums import Term, is_sum
-from jax_custom_ar._ir._graph import Graph, Miss
+from jax_custom_ar._ir._graph import Graph, Miss, shape
 from jax_custom_ar._ir._program import PLACED, Program, Step, Value, free_axes
+from jax_custom_ar._ir._row_writer import Rows
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Chain:
     """One call, which gives `residuals`, `norms` and the results of `fp8`.
 
-    With no norm it is a plain all-reduce, and its `operands` are added afterwards.
+    With a row program, `operands` and `residuals` are that program's operands and results. With
+    neither it is a plain all-reduce, and its `operands` are added afterwards.
 
     Attributes:
       dtype: of the ranks' parts.
@@ -26,8 +29,9 @@ class Chain:
       multiplied: whether a matmul reads the norm, or a scan that may hold one.
       has_whole_residual: whether an earlier call, or iteration, gives that with whole columns.
       checkpointed: whether a checkpoint takes one of its results, and so saves that.
-      apart: whether the sum has another user, and so is a call of its own.
       pre_norm: whether a norm, with a weight or without, comes before the residual.
+      rows_shape: in which `rows` reads the sum.
+      total: that sum in the model.
     """
 
     terms: tuple[Term, ...]
@@ -41,9 +45,11 @@ class Chain:
     multiplied: bool = False
     has_whole_residual: bool = False
     checkpointed: bool = False
-    apart: bool = False
     pre_norm: bool = False
     notes: tuple[str, ...] = ()
+    rows: Rows | None = None
+    rows_shape: Shape = ()
+    total: Var | None = None
 
     def replace(self, **changes: Any) -> "Chain":
         return dataclasses.replace(self, **changes)
@@ -51,6 +57,15 @@ class Chain:
     @property
     def has_norm(self) -> bool:
         return self.options is not None
+
+    @property
+    def has_epilogue(self) -> bool:
+        return self.has_norm or self.rows is not None
+
+    @property
+    def frame(self) -> Shape:
+        """The shape that the call gives the sum."""
+        return self.rows_shape or shape(self.residuals[0])
 
     @property
     def centred(self) -> bool:
@@ -84,6 +99,11 @@ class Chain:
         return self.residuals + self.norms + (self.fp8.results if self.fp8 else ()) + self.squares
 
     @property
+    def shown(self) -> tuple[Var, ...]:
+        """The model's values whose shardings say where the call's rows belong."""
+        return (*self.results, self.total) if self.total else self.results
+
+    @property
     def with_twins(self) -> tuple[Var, ...]:
         """The results that later steps may read with whole columns."""
         offered = self.has_norm and not self.written and not self.checkpointed
@@ -92,6 +112,8 @@ class Chain:
     def in_words(self, term: Term) -> tuple[str, ...]:
         """What the call does to one of its terms."""
         steps = ["psum_scatter" if self.scatters else "psum", *["scale"] * term.scaled]
+        if self.rows:
+            return (*steps, "row program")
         steps += ["bias"] * ("bias" in self.operands) + ["norm"] * self.pre_norm
         steps += ["residual"] * ("residual" in self.operands)
         return (*steps, "layer_norm" if self.centred else "norm", *["fp8"] * bool(self.fp8))

@@ -52,8 +52,7 @@ class _Finder:
                 f"the {name} varies over {min(map(repr, axes))}, so the ranks' results differ"
             )
         anchor = chain.anchor(self.graph)
-        late = not self.graph.ready_before(anchor, value)
-        if late or (chain.apart and term.step in self.graph.needed_after(term.step, [value])):
+        if not self.graph.ready_before(anchor, value):
             raise Miss(f"the {name} depends on this sum, a later one or a side effect")
 
     def _with_operand(self, chain: Chain, name: str, value: Value) -> Chain:
@@ -109,10 +108,9 @@ class _Finder:
         operands: dict[str, Value],
         norm: Norm,
         stream: Var,
-        total: Var,
         pre_norm: bool = False,
     ) -> Chain:
-        """The chain from `found`, which makes `total`, to the furthest result that a call gives."""
+        """The chain from `found` to the furthest result that a call gives."""
         for term in found.terms:
             check_sum(term)
         kept = dtype(operands["residual"]) if "residual" in operands else found.dtype
@@ -120,20 +118,7 @@ class _Finder:
         both = stream is not norm.z and jnp.float32 in (kept, found.dtype)
         if stream is not norm.z and not both and not self.graph.has_one_use(stream):
             raise Miss("the sum is also used before it is rounded")
-        shared = any(
-            not self.graph.has_one_use(t.step.outputs[0]) and t.step.outputs[0] is not total
-            for t in found.terms
-        )
-        start = Chain(
-            found.terms,
-            found.dtype,
-            {},
-            (stream,) * both + (norm.z,),
-            apart=shared,
-            pre_norm=pre_norm,
-        )
-        if shared and (found.terms[0].factors or found.terms[0].mix.steps or start.scatters):
-            raise Miss("the sum has another user")
+        start = Chain(found.terms, found.dtype, {}, (stream,) * both + (norm.z,), pre_norm=pre_norm)
         if start.written and _split.typed(norm.z)[-1]:
             raise Miss("another mesh axis splits its columns")
         for name, value in operands.items():
@@ -161,12 +146,11 @@ class _Finder:
         wide = variables([self.graph.origin(cast.inputs[0])]) if cast else []
         return wide[0] if wide and shape(wide[0]) == shape(z) and self.graph.maker(wide[0]) else z
 
-    def additions(self, value: Var, shared: bool) -> Iterator[Addition]:
+    def additions(self, value: Var) -> Iterator[Addition]:
         """The ways to read `value` as sums, best first. A mix may end in a sum of its own."""
         graph, seen = self.graph, list[Step]()
         for mixes in (True, False):
             found = addition(graph, value, mixes=mixes)
-            found = found or (addition(graph, value, shared, mixes) if shared else None)
             if found and (steps := [term.step for term in found.terms]) != seen:
                 seen = steps
                 yield found
@@ -182,7 +166,7 @@ class _Finder:
             if not isinstance(normed, Var) or normed not in self.normed:
                 continue
             first, weight = self.normed[normed]
-            found = next(self.additions(first.z, shared=False), None)
+            found = next(self.additions(first.z), None)
             if not found or first.eps != norm.eps or shape(first.z) != shape(norm.z):
                 continue
             try:
@@ -191,7 +175,7 @@ class _Finder:
                     continue
                 operands |= {"pre_weight": weight.vector} if weight else {}
                 operands["residual"] = graph.origin(residual)
-                chain = self.finish(found, operands, norm, stream, first.z, pre_norm=True)
+                chain = self.finish(found, operands, norm, stream, pre_norm=True)
             except Miss:
                 continue  # The first norm gets a chain of its own, or the reason for none.
             last = [(chain.options or {}).get(k) for k in ("weight_offset", "round_before_weight")]
@@ -215,10 +199,10 @@ class _Finder:
         yield from filter(None, map(self.sandwich, self.norms))
         for norm in self.norms:
             stream = self.stream(norm.z)
-            for found in self.additions(stream, shared=True):
+            for found in self.additions(stream):
                 try:
                     operands = name_operands(self.graph, found, norm.z)
-                    yield self.finish(found, operands, norm, stream, stream)
+                    yield self.finish(found, operands, norm, stream)
                     break
                 except _split.NoSum:
                     continue

@@ -13,7 +13,7 @@ from jax_custom_ar._call._arguments import FLOATS
 from jax_custom_ar._ir._graph import Graph, dtype, is_rounding, shape
 from jax_custom_ar._ir._program import Step, Value
 
-ENDS = ("transpose", "reduce_sum", "dot_general")
+ENDS = ("transpose", "reduce_sum", "dot_general", "slice")
 Dims = tuple[int, ...]
 
 
@@ -25,6 +25,7 @@ class Mix:
       kept: for each dimension of the mix, the one of `start`'s result that it is.
       dims: the same for each of `weights`, which may have size 1 in any.
       steps: all that follow `start`.
+      cuts: the dimensions of which only a range is read, with its ends.
     """
 
     start: Step
@@ -32,6 +33,7 @@ class Mix:
     weights: tuple[Value, ...] = ()
     dims: tuple[Dims, ...] = ()
     steps: tuple[Step, ...] = ()
+    cuts: tuple[tuple[int, int, int], ...] = ()
 
     @classmethod
     def none(cls, start: Step) -> "Mix":
@@ -48,9 +50,15 @@ class Mix:
         own = tuple(self.kept[dim] for dim in dims)
         return dataclasses.replace(self, weights=(*self.weights, weight), dims=(*self.dims, own))
 
+    def described(self) -> str:
+        """All that `of_part` reads."""
+        return repr((self.kept, self.dims, self.cuts, len(self.steps)))
+
     def of_part(self, part: jax.Array, weights: Sequence[jax.Array]) -> jax.Array:
         if not self.steps:
             return part
+        for dim, first, end in self.cuts:
+            part = jax.lax.slice_in_dim(part, first, end, axis=dim)
         part = part.astype(jnp.float32)
         for weight, dims in zip(weights, self.dims, strict=True):
             absent = [dim for dim in range(part.ndim) if dim not in dims]
@@ -72,6 +80,13 @@ def _through(step: Step, side: int, mix: Mix) -> Mix | None:
         return mix.keeping(step.params["permutation"])
     if step.name == "reduce_sum":
         return mix.keeping([dim for dim in range(rank) if dim not in step.params["axes"]])
+    if step.name == "slice":
+        ends = step.params["start_indices"], step.params["limit_indices"]
+        ranges = zip(mix.kept, *ends, shape(step.inputs[0]), strict=True)
+        cuts = tuple((dim, first, end) for dim, first, end, n in ranges if end - first < n)
+        plain = not (mix.weights or step.params["strides"])
+        keeps_columns = shape(step.inputs[0])[-1] == shape(step.outputs[0])[-1]
+        return dataclasses.replace(mix, cuts=mix.cuts + cuts) if plain and keeps_columns else None
     weight = step.inputs[1 - side]
     if dtype(weight) not in FLOATS or weight is step.inputs[side]:
         return None

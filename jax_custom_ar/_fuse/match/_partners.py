@@ -125,13 +125,16 @@ def _on_automatic_axes(graph: Graph, bundles: Sequence[Bundle]) -> set[Bundle]:
             return False
         if "gather" in (own.name, other.name):  # as an adapter's table is looked in beside its base
             feeds = any(needs.get(v, 0) & bits[other] for v in variables(ours.values))
-            return own.name == other.name and feeds and other.inputs[0] in graph.program.inputs
+            alike_tables = own.name == other.name and len(shape(other.inputs[0])) > 1
+            return alike_tables and feeds and other.inputs[0] in graph.program.inputs
         alike = theirs is not None and theirs.first.has_norm >= ours.first.has_norm
         twins = alike and shape(a)[-1] == shape(b)[-1]
         rows = sources(own, 1 - weight_sides.get(own, 1))
         return twins or any(not rows.isdisjoint(sources(other, side)) for side in (0, 1))
 
-    summed = (step for step in steps if step in owners)
+    # What follows a sum on each rank is no sum of its own.
+    starts = {term.step for bundle in bundles for chain in bundle.chains for term in chain.terms}
+    summed = (step for step in steps if step in starts)
     return {owners[own] for own in summed if any(are_partners(own, other) for other in steps)}
 
 

@@ -20,7 +20,7 @@ from jax_custom_ar._rules._sharding import Layout
 
 Sizes = Mapping[Any, int]
 # A partitioner sums the result of one of these if it has split what the step adds up or looks in.
-_SPLITTABLE = ("dot_general", "gather", "reduce_sum")
+_SPLITTABLE = (*MATMULS, "gather", "reduce_sum")
 
 
 class NoSum(Miss):
@@ -36,9 +36,21 @@ class Scattered(Miss):
 
 
 def _is_look_up(step: Step) -> bool:
+    """Whether it takes whole rows of a table, by an index for each other dimension."""
     table, indices = map(shape, step.inputs)
-    rows = lax.GatherDimensionNumbers((len(indices) - 1,), (0,), (0,))
-    return step.params["dimension_numbers"] == rows and step.params["slice_sizes"] == (1, table[-1])
+    keys = tuple(range(len(table) - 1))
+    rows = lax.GatherDimensionNumbers((len(indices) - 1,), keys, keys)
+    whole = step.params["slice_sizes"] == (*[1] * len(keys), *table[-1:])
+    return bool(keys) and step.params["dimension_numbers"] == rows and whole
+
+
+def is_plainly_ragged(step: Step) -> bool:
+    """Whether it is `lax.ragged_dot`, in which runs of rows each have their own matrix."""
+    numbers = step.params["ragged_dot_dimension_numbers"]
+    ragged = (*numbers.lhs_ragged_dimensions, *numbers.rhs_group_dimensions) == (0, 0)
+    ranks = [len(shape(value)) for value in step.inputs]
+    plain = ranks == [2, 3, 1] and step.params["group_offset"] is None
+    return plain and ragged and [*map(tuple, summed_dimensions(step))] == [(1,), (1,)]
 
 
 def may_be_split(step: Step) -> bool:
@@ -48,6 +60,8 @@ def may_be_split(step: Step) -> bool:
         return False
     if step.name == "gather":
         return _is_look_up(step)
+    if step.name == "ragged_dot_general":
+        return is_plainly_ragged(step)
     if step.name == "reduce_sum":
         return len(shape(step.inputs[0])) - 1 not in step.params["axes"]
     (summed, _), (batch, _) = step.params["dimension_numbers"]
@@ -106,7 +120,9 @@ def origins(step: Step) -> list[dict[int, int]]:
     """For each dimension of the result, the one that it is in each operand that has it."""
     ranks = [len(shape(value)) for value in step.inputs]
     if step.name == "gather":
-        return [*({1: dim} for dim in range(ranks[1] - 1)), {0: 1}]
+        return [*({1: dim} for dim in range(ranks[1] - 1)), {0: ranks[0] - 1}]
+    if step.name == "ragged_dot_general":
+        return [{0: 0}, {1: 2}]
     if step.name == "reduce_sum":
         return [{0: dim} for dim in range(ranks[0]) if dim not in step.params["axes"]]
     summed, batch = step.params["dimension_numbers"]
@@ -155,8 +171,13 @@ def _dot(mix: Mix, found: Sequence[Layout], result: Layout) -> tuple[list[Layout
 _OUT_OF_PLACE = "its operands are split in a way that would need another collective first"
 
 
+def is_in_place(found: Layout, wanted: Layout) -> bool:
+    """Whether each device already has the block that it is to have."""
+    return all(axes == to[: len(axes)] for axes, to in zip(found, wanted, strict=True))
+
+
 def _check_in_place(found: Layout, wanted: Layout) -> None:
-    if any(axes != to[: len(axes)] for axes, to in zip(found, wanted, strict=True)):
+    if not is_in_place(found, wanted):
         raise Miss(_OUT_OF_PLACE)
 
 
@@ -184,6 +205,8 @@ def place(mix: Mix, found: Sequence[Layout], result: Layout) -> tuple[list[Layou
     """
     operands, weights = found[: len(mix.start.inputs)], found[len(mix.start.inputs) :]
     own = _unmixed(mix, operands, weights, result)
+    if any(own[dim] for dim, _, _ in mix.cuts):
+        raise Miss("it is sliced along a dimension that is split")
     mixed = tuple(axis for dim, axes in enumerate(own) if dim not in mix.kept for axis in axes)
     if not set(mixed).isdisjoint(sum(result, ())):
         raise Scattered(mixed)
@@ -201,9 +224,16 @@ def _place_sum(mix: Mix, found: Sequence[Layout], result: Layout) -> tuple[list[
     step = mix.start
     if step.name == "dot_general":
         return _dot(mix, found, result)
-    if step.name == "gather":
-        axes = found[0][0]
-        wanted = [(axes, ()), result]
+    if step.name == "ragged_dot_general":
+        axes = found[1][1]
+        if any(result):  # The sizes of its groups count all the rows.
+            raise (Miss if axes else NoSum)("the rows of its ragged_dot are split")
+        wanted: list[Layout] = [((), axes), ((), axes, ()), ((),)]
+        if not axes and any(map(any, found)):
+            raise NoSum("its ragged_dot does not add up what is split")
+    elif step.name == "gather":
+        axes = sum(found[0][:-1], ())
+        wanted = [(*found[0][:-1], ()), result]
     else:
         rest, dims = iter(result), step.params["axes"]
         axes = sum((found[0][dim] for dim in dims), ())
@@ -220,17 +250,26 @@ def part(step: Step, blocks: Sequence[jax.Array], layouts: Sequence[Layout]) -> 
     if step.name == "dot_general":
         names = ("dimension_numbers", "precision", "preferred_element_type")
         return lax.dot_general(blocks[0], blocks[1], **{name: step.params[name] for name in names})
+    if step.name == "ragged_dot_general":
+        options = {name: step.params[name] for name in ("precision", "preferred_element_type")}
+        return lax.ragged_dot(blocks[0], blocks[1], blocks[2], **options)
     if step.name == "reduce_sum":
         return lax.reduce_sum(blocks[0], step.params["axes"])
-    table, indices, axes = blocks[0], blocks[1].astype(jnp.int32), layouts[0][0]
-    rows, rank = shape(step.inputs[0])[0], lax.axis_index(axes) if axes else 0
-    clipped = jnp.clip(indices, 0, rows - 1)
-    own = clipped - rank * len(table)
-    found = jnp.take(table, own[..., 0], axis=0, mode="clip")
+    table, indices = blocks[0], blocks[1].astype(jnp.int32)
+
+    def by_key(values: Sequence[Any]) -> jax.Array:
+        return lax.broadcast_to_rank(jnp.array(values, jnp.int32), indices.ndim)
+
+    clipped = jnp.clip(indices, 0, by_key(shape(step.inputs[0])[:-1]) - 1)
+    sizes = by_key(table.shape[:-1])
+    ranks = [lax.axis_index(axes) if axes else 0 for axes in layouts[0][:-1]]
+    own = clipped - by_key(ranks) * sizes
+    found = table.at[tuple(jnp.unstack(own, axis=-1))].get(mode="clip")
     if step.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
         fill = jnp.nan if step.params["fill_value"] is None else step.params["fill_value"]
-        found = jnp.where(indices == clipped, found, jnp.asarray(fill, found.dtype))
-    return jnp.where((own >= 0) & (own < len(table)), found, 0)
+        inside = (indices == clipped).all(-1, keepdims=True)
+        found = jnp.where(inside, found, jnp.asarray(fill, found.dtype))
+    return jnp.where(((own >= 0) & (own < sizes)).all(-1, keepdims=True), found, 0)
 
 
 def described(mix: Mix) -> str:
@@ -245,4 +284,4 @@ def described(mix: Mix) -> str:
         "fill_value",
     )
     params = [step.params.get(name) for name in names]
-    return f"{step.name}{shape(step.outputs[0])}{params}{mix.kept, mix.dims, len(mix.steps)}"
+    return f"{step.name}{shape(step.outputs[0])}{params}{mix.described()}"

@@ -11,6 +11,7 @@ from jax.extend.core import Var
 from jax_custom_ar._call._arguments import FLOATS
 from jax_custom_ar._fuse.match import _split
 from jax_custom_ar._fuse.match._mixes import ENDS, Mix, find_mix
+from jax_custom_ar._fuse.match._paths import Path, find_path
 from jax_custom_ar._ir._graph import (
     ADDS,
     Graph,
@@ -23,6 +24,7 @@ from jax_custom_ar._ir._graph import (
     shape,
 )
 from jax_custom_ar._ir._program import MATMULS, PSUMS, SCATTER, Step, Value
+from jax_custom_ar._ir._row_steps import size
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,6 +91,11 @@ class Term:
         return (*self.inputs, *self.mix.weights, *(value for _, value in self.factors))
 
     @property
+    def is_adapter(self) -> bool:
+        """Whether it is small, and is made as large as another term before it travels."""
+        return isinstance(self.mix, Path) and self.mix.widens
+
+    @property
     def scaled(self) -> bool:
         return bool(self.mix.weights or self.factors)
 
@@ -142,9 +149,11 @@ def _keeps_range(graph: Graph, term: Term, step: Step, factor: Value) -> bool:
     return _has_room(graph, term) or (shrinks and not narrows)
 
 
-def _mixed(graph: Graph, step: Step) -> Term | None:
-    """The term whose mix ends with `step`."""
-    mix = find_mix(graph, step, is_sum) if step.name in ENDS else None
+def _mixed(graph: Graph, step: Step, widening: bool) -> Term | None:
+    """The term whose mix ends with `step`. Only with `widening` may that be larger than its sum."""
+    path = find_path(graph, step, is_sum)
+    mix: Mix | None = path if path and (widening or not path.widens) else None
+    mix = mix or (find_mix(graph, step, is_sum) if step.name in ENDS else None)
     if mix is None or mix.start.name == SCATTER:
         return None
     term = Term.of(graph, mix.start)
@@ -165,17 +174,17 @@ def _walk(
     value: Value,
     whole: Value,
     takes: Callable[[Term], bool],
-    shared: bool,
     mixes: bool,
+    widening: bool,
 ) -> Addition | None:
     step = graph.maker(value)
     if step is None or not shape(value):
         return None
-    term = _mixed(graph, step) if mixes else None
+    term = _mixed(graph, step, widening) if mixes else None
     if term is None and is_sum(step):
         term = Term.of(graph, step)
     if term:
-        alone = value is whole or graph.has_one_use(value) or (shared and step.name in PSUMS)
+        alone = value is whole or graph.has_one_use(value)
         fits = term.written or shape(value)[-1] == shape(whole)[-1]
         fits &= not term.scatters or shape(value) == shape(whole)
         return Addition((term,)) if alone and fits and takes(term) else None
@@ -184,7 +193,7 @@ def _walk(
 
     def inside(inner: Value) -> Addition | None:
         same = is_reshape(step) or shape(inner) == shape(value)
-        return _walk(graph, inner, whole, takes, shared, mixes) if same else None
+        return _walk(graph, inner, whole, takes, mixes, widening) if same else None
 
     if is_rounding(step) or is_reshape(step):
         return inside(step.inputs[0])
@@ -211,24 +220,26 @@ def _scaled(term: Term, step: Step, factor: Value) -> Term:
     return dataclasses.replace(term, factors=factors)
 
 
-def addition(
-    graph: Graph, value: Value, shared: bool = False, mixes: bool = False
-) -> Addition | None:
+def addition(graph: Graph, value: Value, mixes: bool = False) -> Addition | None:
     """`value` as sums that nothing else uses, plus the rest.
 
     Of sums over different ranks the latest are taken, and the earlier are part of the rest.
 
     Args:
-      shared: allows any `psum`.
-      mixes: allows a sum that is transposed, weighted or added up along a dimension.
+      mixes: allows a sum that linear steps have changed; see `Mix` and `Path`.
     """
-    found = _walk(graph, value, value, lambda _: True, shared, mixes)
-    if found is None:
-        return None
-    latest = max(found.terms, key=lambda term: (term.written, graph.position[term.step]))
-    if shared:
-        return _walk(graph, value, value, lambda term: term.step is latest.step, shared, mixes)
-    return _walk(graph, value, value, lambda term: term.ranks == latest.ranks, shared, mixes)
+
+    def read(widening: bool) -> Addition | None:
+        found = _walk(graph, value, value, lambda _: True, mixes, widening)
+        if found is None:
+            return None
+        latest = max(found.terms, key=lambda term: (term.written, graph.position[term.step]))
+        return _walk(graph, value, value, lambda t: t.ranks == latest.ranks, mixes, widening)
+
+    # A sum may grow before it travels only if another of that size travels anyway.
+    found = read(widening=True)
+    grown = found and all(term.is_adapter for term in found.terms)
+    return read(widening=False) if grown else found
 
 
 def check_sum(term: Term) -> None:
@@ -289,16 +300,27 @@ def _spreads(step: Step) -> bool:
     return is_rounding(step) or step.name == "broadcast_in_dim"
 
 
-def total(graph: Graph, step: Step) -> tuple[Var, Addition]:
-    """The furthest value that takes the sum `step` together with others, and its terms."""
+def _parts(found: Addition) -> int:
+    """How many elements would travel if each term were exchanged as it is made."""
+    return sum(size(term.step.outputs[0]) for term in found.terms)
+
+
+def total(
+    graph: Graph, step: Step, mixes: bool, is_free: Callable[[Step], bool]
+) -> tuple[Var, Addition]:
+    """The value that takes the sum `step` together with the most others, or makes it smallest."""
     value = step.outputs[0]
     best = value, Addition((Term.of(graph, step),))
-    while graph.has_one_use(value):
+    linear = (*ADDS, *("mul", "div", "select_n", "gather", "scatter-add", *ENDS, *MATMULS) * mixes)
+    while True:
+        found = addition(graph, value, mixes)
+        if found and (found.terms[1:] or shape(value)[-1:] == shape(step.outputs[0])[-1:]):
+            own = any(step in (*term.steps, *term.mix.steps) for term in found.terms)
+            if own and _parts(found) - size(value) > _parts(best[1]) - size(best[0]):
+                best = value, found
+        if not graph.has_one_use(value):
+            return best
         (user,) = graph.users[value]
-        if not (user.name in ADDS or is_rounding(user) or is_reshape(user)):
-            break
+        if not (user.name in linear or is_rounding(user) or is_reshape(user)) or not is_free(user):
+            return best
         value = user.outputs[0]
-        found = addition(graph, value)
-        if found and len(found.terms) > len(best[1].terms):
-            best = (value, found) if any(term.step is step for term in found.terms) else best
-    return best

@@ -159,7 +159,7 @@ class _Join:
         found = []
         for f in self._findings:
             if f.state == "ours":
-                found.append(self._of_call(f, absent))
+                found += [self._of_call(f, absent)] * (not f.of_adapter)
             elif f.written:
                 site = Site(f.source, f.operand, (), f.reason, before_norm=f.near, count=absent)
                 own = psums[id(f)]

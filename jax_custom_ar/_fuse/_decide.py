@@ -1,0 +1,102 @@
+"""The pass that decides which of the calls that were found are made.
+
+`auto` is kept from those that could make a program slower: long ones, and added ones.
+"""
+
+import dataclasses
+import functools
+import math
+
+import jax
+
+from jax_custom_ar._call._collective import default_strategy
+from jax_custom_ar._fuse import _placement
+from jax_custom_ar._fuse._find import Found
+from jax_custom_ar._fuse._findings import Finding, Findings
+from jax_custom_ar._fuse.match._bundles import Bundle
+from jax_custom_ar._fuse.match._chain import Chain, check_types
+from jax_custom_ar._fuse.match._partners import with_partners
+from jax_custom_ar._ir._graph import Miss, mesh, shape
+from jax_custom_ar._planner._strategies import why_too_long
+
+MERGES = "XLA can merge it with another sum into one collective"
+
+
+@dataclasses.dataclass(frozen=True)
+class Decided:
+    """The calls to make, and the sums that are left to XLA."""
+
+    calls: dict[Bundle, Findings]
+    left: list[Finding]
+
+
+def _is_auto(strategy: str) -> bool:
+    return strategy == default_strategy() == "auto"
+
+
+def _check_length(nbytes: int, strategy: str) -> None:
+    if _is_auto(strategy) and (reason := why_too_long(nbytes)):
+        raise Miss(reason)
+
+
+def _check_written(chain: Chain, strategy: str) -> None:
+    """For a chain whose sum is a `psum` or a `psum_scatter`."""
+    term = chain.terms[0]
+    if _is_auto(strategy) and not {*term.axes} <= {*mesh(term.inputs[0]).manual_axes}:
+        raise Miss("under vmap a psum exchanges nothing, and is faster than a call")
+    message = shape(term.inputs[0]) if chain.scatters else chain.frame
+    _check_length(math.prod(message) * chain.dtype.itemsize, strategy)
+
+
+def _fewest_bytes(chain: Chain) -> int:
+    """The shortest that the message can be, whichever axis the partitioner sums over."""
+    sizes = mesh(chain.residuals[0]).shape
+    free = [n for axis, n in sizes.items() if axis not in mesh(chain.residuals[0]).manual_axes]
+    groups = math.prod(free) // min(n for n in free if n > 1) if sizes else jax.device_count() // 2
+    return math.prod(chain.frame) * chain.dtype.itemsize // groups
+
+
+def axes_of(chain: Chain, strategy: str, training: bool) -> object:
+    """Those of the chain's sum, or None if only XLA will know. Raises if it has no call."""
+    check_types(chain, training)
+    if chain.written:
+        _check_written(chain, strategy)
+        return chain.terms[0].ranks
+    same = chain.results + chain.values * chain.undecided
+    if len({mesh(value) for value in same if not mesh(value).empty}) > 1:
+        raise Miss("its mesh axes change between automatic and explicit")
+    if chain.undecided:
+        _check_length(_fewest_bytes(chain), strategy)
+        return None
+    placement = _placement.one_by_types(chain)
+    _check_length(placement.nbytes, strategy)
+    return placement.axes
+
+
+def _may_have_call(bundle: Bundle, findings: Findings, strategy: str) -> bool:
+    """On explicit axes that is known now, and `findings` are told."""
+    if not (bundle.first.written or bundle.first.undecided):
+        try:
+            placed = _placement.by_types(bundle)
+            _check_length(sum(own.nbytes for own in placed), strategy)
+            findings.hear(placed)
+        except Miss as miss:
+            findings.hear(miss)
+            return False
+    return True
+
+
+def decide(found: Found, strategy: str, salt: str) -> Decided:
+    """Naming a strategy asks for every call that has a norm, even if it spares no collective."""
+    findings = {
+        bundle: Findings(bundle, f"{salt}{index}", functools.partial(found.notes, bundle))
+        for index, bundle in enumerate(found.bundles)
+    }
+    possible = [bundle for bundle, own in findings.items() if _may_have_call(bundle, own, strategy)]
+    merged = with_partners(found.graph, possible) if possible else set()
+    merged = {bundle for bundle in merged if _is_auto(strategy) or not bundle.first.has_norm}
+    for bundle in (bundle for bundle in possible if bundle in merged):
+        findings[bundle].hear(Miss(MERGES))
+    calls = {bundle: findings[bundle] for bundle in possible if bundle not in merged}
+    left = [f for bundle, own in findings.items() if bundle not in calls for f in own.each]
+    return Decided(calls, left + [Finding.of(step, *why) for step, why in found.others().items()])
