@@ -28,16 +28,19 @@ class Model:
 
     def build(self, checkout: Path) -> Program:
         # Only now, because each adapter needs other packages.
-        adapter = f"benchmarks.survey.adapters.{self.repository.name.replace('-', '_')}"
+        adapter = f"benchmarks.survey.adapters.{self.repository.name.replace('-', '_').lower()}"
         return getattr(importlib.import_module(adapter), self.function)(checkout, **self.options)
 
 
-EXAMPLES, MAXTEXT, BONSAI, FLAX, SGLANG = REPOSITORIES = (
+EXAMPLES, MAXTEXT, BONSAI, FLAX, SGLANG, SKYRL, VISION, DIFFUSION = REPOSITORIES = (
     Repository("jax-ml", "jax-llm-examples", "8b4b246"),
     Repository("AI-Hypercomputer", "maxtext", "e591f30cb"),
     Repository("jax-ml", "bonsai", "3628425"),
     Repository("google", "flax", "18f8f311"),
     Repository("sgl-project", "sglang-jax", "cddbf6f1"),
+    Repository("NovaSky-AI", "SkyRL", "a956457"),
+    Repository("google-research", "big_vision", "0127fb6"),
+    Repository("AI-Hypercomputer", "maxdiffusion", "7cfb8801"),
 )
 
 
@@ -51,6 +54,8 @@ def _maxtext(decoder: str, function: str = "forward") -> Model:
 
 
 _SGLANG_LINEAR = "python/sgl_jax/srt/layers/linear.py"
+_SKYRL_QWEN3, _VIT = "skyrl/tx/models/qwen3.py", "big_vision/models/vit.py"
+_FLUX = "src/maxdiffusion/models/flux/transformers/transformer_flux_flax.py"
 MODELS = {
     "llama3": _example("llama3"),
     "llama3-int8": _example("llama3", int8=True),
@@ -70,4 +75,10 @@ MODELS = {
     "flax-gemma": Model(FLAX, "examples/gemma/transformer.py", "gemma"),
     "sglang-layers": Model(SGLANG, _SGLANG_LINEAR, "layers"),
     "sglang-layers-fp8": Model(SGLANG, _SGLANG_LINEAR, "layers", {"fp8": True}),
+    "skyrl-qwen3": Model(SKYRL, _SKYRL_QWEN3, "qwen3", {"adapters": 0}),
+    "skyrl-qwen3-lora": Model(SKYRL, _SKYRL_QWEN3, "qwen3", {"adapters": 4}),
+    "bonsai-dinov3": Model(BONSAI, "bonsai/models/dinov3/modeling.py", "dinov3"),
+    "vit": Model(VISION, _VIT, "vit", {"scan": False}),
+    "vit-scan": Model(VISION, _VIT, "vit", {"scan": True}),
+    "flux": Model(DIFFUSION, _FLUX, "flux"),
 }

@@ -47,7 +47,7 @@ def _varied(weights: Any) -> Any:
         if not jnp.issubdtype(weight.dtype, jnp.floating):
             return weight
         values = np.array(weight, np.float32)
-        if np.ptp(values):
+        if not values.size or np.ptp(values):
             return weight
         values += 0.2 * np.where(values, values, 1) * rng.uniform(-1, 1, values.shape)
         return jax.device_put(values.astype(weight.dtype), weight.sharding)

@@ -23,7 +23,7 @@ PARALLEL = "training, sequence parallel"
             ["decode", "prefill", PARALLEL, "rms_norm_all_gather"],
         ),
         (["xla_kernels"], ["norm"]),
-        (["norm", "backward", "host"], ["backward", "norm"]),
+        (["norm", "backward", "host", "row_programs"], ["backward", "norm", "dropout"]),
         (["link", "decode_layer", "long_layer"], ["sum", "decode layer", "training"]),
     ],
     ids=["processes", "devices", "vmap", "mirrored"],

@@ -1,4 +1,4 @@
-"""A decode step of jax-ml/bonsai's Qwen3, under its own rules, which split the hidden axis."""
+"""jax-ml/bonsai's Qwen3, whose own rules split the hidden axis, and DINOv3, with LayerScale."""
 
 import importlib
 import sys
@@ -18,7 +18,9 @@ from benchmarks.survey.adapters import (
     ROWS,
     VOCAB,
     Program,
+    images,
     new_tokens,
+    split_by_name,
 )
 
 
@@ -51,3 +53,17 @@ def qwen3(checkout: Path) -> Program:
         return modeling.forward(model, cache, tokens, 0)
 
     return Program(step, model, (new_tokens(), cache), mesh)
+
+
+def dinov3(checkout: Path) -> Program:
+    sys.path.insert(0, str(checkout / "bonsai/models/dinov3"))
+    modeling = importlib.import_module("modeling")
+    sizes = dict(hidden_size=HIDDEN, intermediate_size=MLP, num_hidden_layers=LAYERS)
+    config = modeling.ModelConfig((8, 8), num_attention_heads=8, image_size=32, **sizes)
+    model = modeling.Dinov3ViTModel(config, rngs=nnx.Rngs(0))
+    model, mesh = split_by_name(model, {r"\b([qkv]|up)_proj": -1, r"\b(o|down)_proj.*kernel": 0})
+
+    def step(model: Any, pixels: jax.Array) -> tuple[jax.Array, None]:
+        return model(pixels)["last_hidden_state"], None
+
+    return Program(step, model, (images().transpose(0, 3, 1, 2),), mesh)

@@ -1,13 +1,10 @@
 """AI-Hypercomputer/maxtext's decoders: automatic axes, and layers under `scan` and `remat`."""
 
 import importlib
-import importlib.abc
-import importlib.machinery
 import os
 import sys
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +12,7 @@ import numpy as np
 from flax import linen
 
 from benchmarks.survey.adapters import CONTEXT, DEVICES, HIDDEN, LAYERS, MLP, VOCAB, Program
+from benchmarks.survey.adapters._unused import do_without
 
 # For the cloud, TPU kernels, data and tokenizers. MaxText imports them, and no pass calls them.
 _UNUSED = (
@@ -42,22 +40,10 @@ _DECODERS: dict[str, dict[str, Any]] = {
 }
 
 
-class _MockUnused(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        unused = any(f"{name}.".startswith(f"{package}.") for package in _UNUSED)
-        return importlib.machinery.ModuleSpec(name, self, is_package=True) if unused else None
-
-    def create_module(self, spec: importlib.machinery.ModuleSpec) -> Any:
-        return mock.MagicMock(__name__=spec.name, __path__=[], __spec__=spec)
-
-    def exec_module(self, module: Any) -> None:
-        """A mock has no code to run."""
-
-
 def _import(checkout: Path, *names: str) -> list[Any]:
     os.environ["DECOUPLE_GCLOUD"] = "TRUE"
     importlib.import_module("qwix")  # first, or it would take the mocks for installed packages
-    sys.meta_path.insert(0, _MockUnused())
+    do_without(*_UNUSED)
     sys.path.insert(0, str(checkout / "src"))
     return [importlib.import_module(f"maxtext.{name}") for name in names]
 
