@@ -65,6 +65,8 @@ void Program::bind(const Buffers& buffers, Call& call) const {
                        (result.is_gathered() ? all_rows : rows) * each, kWordBytes);
     if (!result.is_gathered()) continue;
     const int64_t bytes = each * bytes_of(result.type);
+    require(s.record_words * int64_t{kWordBytes} + bytes <= kMaxColumns,
+            "the gathered rows are too wide");
     call.program_buffers.record_bytes[result.place] = bytes;
     s.record_words += ceil_div(bytes, kWordBytes);
   }

@@ -115,7 +115,7 @@ def _collective(job: Job, axes: Axes) -> Collective | None:
     if not axes:
         return None
     named = Collective.read(*resolve_axes(axes), job.strategy)
-    lossless = job.lossless or not all(chain.has_norm for chain in job.bundle.chains)
+    lossless = job.lossless or not all(chain.reduces for chain in job.bundle.chains)
     if (first := job.bundle.first).scatters or job.scattered:
         (dimension,) = job.scattered or [first.terms[0].step.params["scatter_dimension"]]
         return dataclasses.replace(half("scatter", axes, job.strategy), dimension=dimension)
@@ -162,7 +162,8 @@ def results(job: Job, x: jax.Array, axes: Axes, operands: Arrays) -> list[jax.Ar
     (chain,), collective = job.bundle.chains, _collective(job, axes)
     if chain.rows:
         call = RowCall.after(Call.read(x, collective, None)[0], chain.rows.program)
-        return [*_row_call.bind(call, operands | {"x": x}).values()]
+        stored = [*_row_call.bind(call, operands | {"x": x}).values()]
+        return [stored[place] for place in chain.rows.places]
     if chain.options is None:
         total = dispatch(*Call.read(x, collective, None))["sum"]
         for other in operands.values():

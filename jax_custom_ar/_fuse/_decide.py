@@ -62,7 +62,7 @@ def axes_of(chain: Chain, strategy: str, training: bool) -> object:
     if chain.written:
         _check_written(chain, strategy)
         return chain.terms[0].ranks
-    same = chain.results + chain.values * chain.undecided
+    same = chain.shown + chain.values * chain.undecided
     if len({mesh(value) for value in same if not mesh(value).empty}) > 1:
         raise Miss("its mesh axes change between automatic and explicit")
     if chain.undecided:
@@ -94,7 +94,7 @@ def decide(found: Found, strategy: str, salt: str) -> Decided:
     }
     possible = [bundle for bundle, own in findings.items() if _may_have_call(bundle, own, strategy)]
     merged = with_partners(found.graph, possible) if possible else set()
-    merged = {bundle for bundle in merged if _is_auto(strategy) or not bundle.first.has_norm}
+    merged = {bundle for bundle in merged if _is_auto(strategy) or not bundle.first.reduces}
     for bundle in (bundle for bundle in possible if bundle in merged):
         findings[bundle].hear(Miss(MERGES))
     calls = {bundle: findings[bundle] for bundle in possible if bundle not in merged}

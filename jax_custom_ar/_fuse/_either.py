@@ -122,7 +122,11 @@ def _described(chain: Chain) -> object:
         chain.fp8.group,
         chain.fp8.floor,
     )
-    counts = len(chain.residuals), len(chain.norms), chain.rows and chain.rows.program
+    counts = (
+        len(chain.residuals),
+        len(chain.norms),
+        chain.rows and (chain.rows.program, chain.rows.places),
+    )
     return terms, [*chain.operands], chain.options, chain.dtype, chain.multiplied, fp8, counts
 
 

@@ -63,6 +63,14 @@ class Placement:
         return tuple(a + self.axes * (dim == self.scattered) for dim, a in enumerate(self.rows))
 
     @property
+    def program_inputs(self) -> list[Layout]:
+        """Each has the rows of the results, in the dimensions that it has."""
+        assert self.chain.rows is not None
+        rows, frame = (*self.kept, ()), self.chain.frame
+        shapes = (operand.shape_over(frame) for operand in self.chain.rows.operands)
+        return [tuple(axes * (n > 1) for axes, n in zip(rows, own, strict=True)) for own in shapes]
+
+    @property
     def results(self) -> list[Layout]:
         rows, frame = (*self.kept, ()), self.chain.frame
         if self.chain.rows:
@@ -119,13 +127,10 @@ def _with_program(
     placement: Placement, factors: Layouts, operands: Layouts, shown: Sequence[Layout]
 ) -> Placement:
     """Adds the operands. The program runs on the rows of the sum that XLA would have made."""
-    chain, rows = placement.chain, (*placement.rows, ())
-    assert chain.rows is not None
     *results, total = shown
     if total[-1]:
         raise Miss(f"its result's columns are split over {total[-1]}: {_TWICE}")
-    shapes = (operand.shape_over(chain.frame) for operand in chain.rows.operands)
-    wanted = [tuple(axes * (n > 1) for axes, n in zip(rows, own, strict=True)) for own in shapes]
+    wanted = placement.program_inputs
     gathers = sum(layout is None or any(layout[-1:]) for layout in factors)
     gathers += sum(
         not (a and _split.is_in_place(a, b)) for a, b in zip(operands, wanted, strict=True)
@@ -192,8 +197,9 @@ def place(chain: Chain, found: Layouts, results: Layouts, sizes: _split.Sizes) -
         scattered, over = miss, set(miss.axes)
     terms, operands = _calls.by_term(chain, found)
     by_row = [*_factors(chain, terms), *operands.values()]
-    first, *others = results
-    if first is None or chain.rows:
+    at = len(results) - 1 if chain.total else 0
+    first = results[at]
+    if first is None or shape(chain.shown[at]) != chain.frame:
         raise scattered
     if any(over & {*axes} for own in by_row for axes in (own or ())[:-1]):
         raise scattered
@@ -205,11 +211,13 @@ def place(chain: Chain, found: Layouts, results: Layouts, sizes: _split.Sizes) -
         raise scattered
     axes = first[dimension][-len(over) :]
     joined = tuple(own[: -len(over)] if d == dimension else own for d, own in enumerate(first))
-    placement = _place(chain, found, [joined, *others], sizes)
+    placement = _place(chain, found, [*results[:at], joined, *results[at + 1 :]], sizes)
     if {*placement.axes} != over or placement.residual_split:
         raise scattered
     placement = dataclasses.replace(placement, axes=axes, scattered=dimension)
     terms, operands = _calls.by_term(chain, placement.values)
+    if chain.rows:
+        operands = dict(zip(operands, placement.program_inputs, strict=True))
     operands |= {"residual": (*placement.kept, ())} if "residual" in operands else {}
     return dataclasses.replace(placement, values=(*itertools.chain(*terms), *operands.values()))
 
@@ -229,7 +237,7 @@ def place_all(
         raise no_sum
     if no_sum or len({(own.axes, own.scattered is None) for own in placed}) > 1:
         raise Miss("the matmuls of its input are not all summed over the same axes")
-    if placed[0].scattered is not None and not bundle.first.has_norm:
+    if placed[0].scattered is not None and not bundle.first.reduces:
         raise _split.Scattered(placed[0].axes)
     return placed
 

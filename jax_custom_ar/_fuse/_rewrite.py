@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from jax.extend.core import Var
 
-from jax_custom_ar._fuse import _scans, _shard_maps
+from jax_custom_ar._fuse import _rotation, _scans, _shard_maps
 from jax_custom_ar._fuse._decide import axes_of, decide
 from jax_custom_ar._fuse._find import Body, Found, find
 from jax_custom_ar._fuse._findings import Finding, Findings
@@ -152,7 +152,8 @@ class Rewriter:
 
     def _scan(self, step: Step, outer: Rewritten) -> None:
         inner = self._enter_all(respelled(from_jaxpr(step.params["jaxpr"], self._training)))
-        scan = self._rotated(_scans.Scan.of(step, inner.program), Graph(outer.program))
+        scan = _scans.Scan.of(step, inner.program).without_unused(outer.program.used())
+        scan = self._rotated(scan, Graph(outer.program))
         used = _swapped(outer.program, scan.replacing | {step: [step, *scan.after]}).used()
         scan = scan.without_unused(used)
         found = self._find(scan.body)
@@ -175,13 +176,15 @@ class Rewriter:
         length = scan.step.params["length"]
         if recomputed or not isinstance(length, int) or not length:
             return scan
-        for head in _scans.heads(scan, self._training):
+        for head in _rotation.heads(scan, self._training):
             # A derivative would carry a NaN back from a norm that the model never takes.
-            if self._training and not _scans.ends_in_final_norm(scan, head, outer):
+            if self._training and not _rotation.ends_in_final_norm(scan, head, outer):
                 continue
-            moved = _scans.rotated(scan, head, outer)
+            moved = _rotation.rotated(scan, head, outer)
             made = variables(c.output for c in moved.carries if c.input in moved.early)
-            if any(not {*made}.isdisjoint(c.results) for c in self._find(moved.body).chains):
+            calls = decide(self._find(moved.body), self._strategy, self._salt).calls
+            chains = (chain for bundle in calls for chain in bundle.chains if chain.reduces)
+            if any(not {*made}.isdisjoint(chain.results) for chain in chains):
                 return moved
         return scan
 

@@ -70,12 +70,13 @@ class Rows:
 
     Attributes:
       steps: those that it computes, with the ones that only prepare its operands.
-      results: have the elements of the program's, in their order.
+      results: each has the elements of the program's result at its place, in their order.
     """
 
     program: RowProgram
     operands: tuple[Operand, ...]
     results: tuple[Var, ...]
+    places: tuple[int, ...]
     steps: frozenset[Step]
 
     def inputs(self, arrays: Sequence[Any], frame: Shape) -> dict[str, jax.Array]:
@@ -229,17 +230,25 @@ def write(
     spans: Mapping[Var, int],
     results: Sequence[Var],
     is_free: Callable[[Step], bool] = lambda _: True,
+    merges: bool = False,
 ) -> Rows:
     """The program that gives `results`. `spans` has the values that it may make from the sum.
 
     Args:
       is_free: whether it may also take over a step that prepares an operand.
+      merges: whether equal results are stored once.
     """
     writer = _Writer(graph, start, spans, is_free)
     for var in spans:  # In order, so that no recursion is deep.
         writer.inner(var)
+    stored: dict[object, int] = {}
+    places = []
     for var in results:
         span = ROW if spans[var] == writer.columns > 1 else spans[var]
-        writer.emit(Instruction("result", str(dtype(var)), (writer.inner(var),), span))
+        result = Instruction("result", str(dtype(var)), (writer.inner(var),), span)
+        if (key := result if merges else var) not in stored:
+            stored[key] = len(stored)
+            writer.emit(result)
+        places.append(stored[key])
     program = RowProgram(tuple(writer.instructions))
-    return Rows(program, tuple(writer.operands), tuple(results), frozenset(writer.steps))
+    return Rows(program, (*writer.operands,), (*results,), (*places,), frozenset(writer.steps))

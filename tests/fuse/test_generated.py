@@ -62,7 +62,7 @@ BETWEEN = [
     lambda s, h, g: s + jnp.sin(s),
     lambda s, h, g: s - h / 2,
     lambda s, h, g: NORMS[0](s, g),
-    lambda s, h, g: jnp.where(h > -1, s / 0.9, 0) * g[:, None],
+    lambda s, h, g: jnp.where(h > -1, s / 0.9, 0) * jnp.tanh(h).mean(-1, keepdims=True),
     lambda s, h, g: (s[:, None] + jnp.tanh(h)[:, None] * (1 + g))[:, 0],
     lambda s, h, g: jax.nn.softmax(s.reshape(len(s), 2, -1)).reshape(s.shape),
 ]
@@ -227,6 +227,6 @@ def test_the_draws_do_fuse():
         generated = Generated(seed)
         with jax.set_mesh(None if generated.ranks == "vmap" else generated.mesh):
             traced = jax.make_jaxpr(generated.fuse(generated.forward))(*generated.arguments())
-        return "all_reduce_rms_norm" in str(traced) or "'weight'" in str(traced)
+        return any(word in str(traced) for word in ("all_reduce_rms_norm", "'weight'", "'in0'"))
 
     assert 8 <= sum(map(fuses, range(24))) < 24

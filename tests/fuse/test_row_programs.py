@@ -178,9 +178,15 @@ def test_a_scans_carry_with_a_stream_axis_is_normed_by_the_call_before(way):
     def model(dot, a, w, r, g):
         def layer(streams, gain):
             normed = rms(streams[:, :, 0]) * gain
-            return streams + dot(a * (normed @ g)[..., None], w)[:, :, None] / 8, None
+            return streams + (y := dot(a * (normed @ g)[..., None], w))[:, :, None] / 8, (
+                y,
+                -y,
+                2 * y,
+            )
 
-        return lax.scan(layer, r[:, :, None], jnp.stack([g, 1 - g, g * g]))[0]
+        return lax.scan(layer, r[:, :, None], jnp.stack([g, 1 - g, g * g]))[
+            0
+        ]  # The rest is unused.
 
     (site,) = Layer(way, model, A, W, R, G).check()
     assert "across the scan's carry" in site.reason
@@ -198,6 +204,18 @@ def test_a_table_with_two_indices_and_its_base_share_an_exchange(way):
     Layer(way, embedding, *tables, tokens).check()
 
 
+@pytest.mark.parametrize("way", ["auto", "explicit"])
+def test_heads_that_the_partitioner_scatters_keep_their_call(way):
+    def heads(dot, a, w, g):
+        spec = P("dp", None, "tp")
+        q = jnp.einsum("btf,fnd->btnd", a, w, out_sharding=spec if way == "explicit" else None)
+        q = q if way == "explicit" else lax.with_sharding_constraint(q, spec)
+        return jnp.tanh(rms(q) * g)
+
+    (site,) = Layer(way, heads, A, (normal(1, F, 4, H), P("tp")), G).check()
+    assert (site.kind, site.steps[-1]) == ("reduce-scatter", "row program")
+
+
 def test_a_split_operand_is_not_gathered_for_results_that_are_split():
     def fn(dot, a, w, r):
         return jnp.tanh(lax.with_sharding_constraint(dot(a, w), P("dp"))) * r
@@ -212,11 +230,23 @@ def psum(x):
     return lax.psum(x, "tp")
 
 
+def test_a_learned_factor_adds_no_exchange_to_the_gradient():
+    fn = on_mesh(lambda x, g: rms(psum(x @ jnp.ones((H, H))) * g))
+    before, after = both(fn, (normal(0, 4, T, H), G[0]), 1e-4, gradient)
+    assert after.total() == before.total()
+
+
 def test_a_program_ends_at_what_a_kernel_lacks_and_says_so():
     fn, x = on_mesh(lambda x: jnp.sin(jnp.tanh(psum(x))) * 2), normal(0, 4, T, H)
     (site,) = car.fuse(fn).report(x).fused
     assert "ends at sin" in site.reason
     assert re.findall(r"stablehlo\.(sine|tanh)", cuda_text(car.fuse(fn), x)) == ["sine"]
+
+
+def test_equal_results_are_stored_once():
+    fn = on_mesh(lambda x: [jnp.tanh(y).astype(BF16) for y in [psum(x)] * 5])
+    assert 'results = "out0"' in cuda_text(car.fuse(fn), normal(0, 4, T, H))
+    both(fn, [normal(0, 4, T, H)], 2**-7)
 
 
 def test_a_program_that_is_too_large_is_cut_short():

@@ -50,9 +50,11 @@ def in_jax(function, total, operands=()):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("seed", range(SEEDS))
 def test_a_random_function(ranks, seed):
+    """A single rank's kernel has other shapes: it takes short rows several to a warp."""
     function = Random.of(seed)
-    x, operands = parts(function.shape, function.dtype, 2), function.operands()
-    got = fused(ranks(2), function, x, operands, ("one_shot", "two_shot")[seed % 2])
+    world, strategy = ((2, "one_shot"), (1, "auto"), (2, "two_shot"), (1, "auto"))[seed % 4]
+    x, operands = parts(function.shape, function.dtype, world), function.operands()
+    got = fused(ranks(world), function, x, operands, strategy)
     want = in_jax(function, summed(x), operands)
     if not function.exact:
         return assert_close(got, want)
@@ -62,6 +64,7 @@ def test_a_random_function(ranks, seed):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.sanitize
 @pytest.mark.parametrize("form", FORMS)
 def test_a_models_form(ranks, form):
     x, operands = parts((2, 3, 256), F32), form_operands((2, 3, 256), F32)
@@ -71,6 +74,7 @@ def test_a_models_form(ranks, form):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.sanitize
 @pytest.mark.parametrize("columns", [1, 1027, 8192 + 16, 24576 + 16])
 def test_rows_of_any_width(ranks, columns):
     def function(y, g):
@@ -89,8 +93,21 @@ def test_a_rows_bits_do_not_depend_on_its_batch_or_the_exchange(ranks):
 
     group, x, g = ranks(2), parts((40, 2048), world=2), parts((2048,))[0]
     many = fused(group, function, x, [g], "two_shot")
-    for one, whole in zip(fused(group, function, x[:, :1], [g]), many, strict=True):
-        assert one.tobytes() == whole[:1].tobytes()
+    alone = fused(ranks(1), function, np.asarray(summed(x))[None, :1], [g])
+    for few in fused(group, function, x[:, :1], [g]), alone:
+        for one, whole in zip(few, many, strict=True):
+            assert one.tobytes() == whole[:1].tobytes()
+
+
+@pytest.mark.needs(collectives=True)
+@pytest.mark.exhaustive
+def test_after_xlas_sum_the_function_is_still_ours(ranks):
+    group, x = ranks(4), routes.holding(shape=(70, 48))
+    lowered = group.jit(
+        lambda x: car.all_reduce(x, AXIS, then=lambda y: y.sum(-1) - y.max(-1), strategy="xla")
+    ).lower(*group.put([x]))
+    assert group.way.kernels == "plain" or "row_program" in lowered.as_text()
+    routes.assert_all(group.fetch(lowered.compile()(*group.put([x]))), 470)
 
 
 @routes.ON_KERNELS
@@ -147,6 +164,7 @@ def test_a_reduce_scatter_takes_a_function_of_its_share(ranks, tiled):
     assert_close(got, (np.asarray(rms(z)), z))
 
 
+@pytest.mark.sanitize
 def test_an_all_gather_sends_the_results_of_a_function(ranks):
     def first(x, r):
         z = x + r

@@ -63,6 +63,11 @@ class Chain:
         return self.has_norm or self.rows is not None
 
     @property
+    def reduces(self) -> bool:
+        """Whether it has a norm, or anything else that takes a whole row."""
+        return self.has_norm or bool(self.rows and self.rows.program.passes > 1)
+
+    @property
     def frame(self) -> Shape:
         """The shape that the call gives the sum."""
         return self.rows_shape or shape(self.residuals[0])
@@ -170,5 +175,7 @@ def check_derivative(graph: Graph, chain: Chain) -> None:
                 if saved is not False and saved is not Recompute:
                     raise Miss("a checkpoint's policy saves the sum")
         scaled = term.factors or chain.pre_norm
-        if term.mix.weights or (scaled and not chain.written):
+        # A factor of each rank's part has a gradient on each, and those take one more sum.
+        learned = any(graph.constant(factor) is None for _, factor in term.factors)
+        if term.mix.weights or learned or (scaled and not chain.written):
             raise Miss("its derivative needs the sum itself")

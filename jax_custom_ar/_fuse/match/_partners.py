@@ -70,7 +70,7 @@ def _sparing(steps: Sequence[Step], sums: set[Step], owners: dict[Step, Bundle])
     # A sum that is on no longest path needs one beside it left to XLA, so that they can merge.
     doubtful = calls - alone_in_their_turn(sums)
     in_order = dict.fromkeys(owners[s] for s in steps if owners.get(s) in doubtful)
-    for bundle in sorted(in_order, key=lambda bundle: bundle.first.has_norm):
+    for bundle in sorted(in_order, key=lambda bundle: bundle.first.reduces):
         left = {step for step in sums if owners.get(step) not in calls}
         if len(calls) + _collectives(steps, left) <= total:
             break
@@ -127,7 +127,7 @@ def _on_automatic_axes(graph: Graph, bundles: Sequence[Bundle]) -> set[Bundle]:
             feeds = any(needs.get(v, 0) & bits[other] for v in variables(ours.values))
             alike_tables = own.name == other.name and len(shape(other.inputs[0])) > 1
             return alike_tables and feeds and other.inputs[0] in graph.program.inputs
-        alike = theirs is not None and theirs.first.has_norm >= ours.first.has_norm
+        alike = theirs is not None and theirs.first.reduces >= ours.first.reduces
         twins = alike and shape(a)[-1] == shape(b)[-1]
         rows = sources(own, 1 - weight_sides.get(own, 1))
         return twins or any(not rows.isdisjoint(sources(other, side)) for side in (0, 1))

@@ -13,7 +13,6 @@ from jax_custom_ar._fuse.match._sums import Addition, check_sum, is_sum, total
 from jax_custom_ar._ir._graph import Graph, Miss, shape
 from jax_custom_ar._ir._program import MATMULS, PSUMS, SCATTER, Step, variables
 from jax_custom_ar._ir._row_growth import Growth, grow
-from jax_custom_ar._ir._row_steps import size
 from jax_custom_ar._ir._row_writer import Rows, Start, write
 
 # A program's kernel gives each row a team of threads, which holds it in registers. A plain sum is
@@ -92,8 +91,9 @@ class _Finder:
             if late := self._late(growth, anchor):
                 growth.drop(late, "its other operand is computed after a later sum")
                 continue
-            rows = write(self.graph, start, growth.needed_for(results), results, self.is_free)
-            whole = sum(size(var) == size(start.value) for var in results)
+            spans = growth.needed_for(results)
+            rows = write(self.graph, start, spans, results, self.is_free, merges=True)
+            whole = sum(result.number == 1 for result in rows.program.results.values())
             reason = rows.program.why_too_large()
             if not reason and whole <= _MOST_WHOLE_RESULTS:
                 return rows
