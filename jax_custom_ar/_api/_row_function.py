@@ -35,9 +35,19 @@ def _refusal(name: str, step: Step, reason: str) -> ValueError:
     )
 
 
+def _trace(name: str, function: Any, aval: Any) -> tuple[Any, list[Any], Callable[..., Any]]:
+    if not callable(function):
+        raise TypeError(f"{name} is a {type(function).__name__}; pass a function of the rows")
+    if not aval.shape:
+        raise ValueError(f"{name} needs rows, but its argument would be a scalar")
+    return trace(function, (), aval)
+
+
 @dataclasses.dataclass(frozen=True)
 class Traced:
     """A function of rows. Its jaxpr's constants are the arrays that it closes over.
+
+    It holds none of those, since a derivative's rule keeps it beyond their trace.
 
     Attributes:
       rows: what of it runs in the kernel, if anything does.
@@ -46,20 +56,14 @@ class Traced:
     """
 
     jaxpr: Any
-    consts: list[Any]
-    rebuild: Callable[[list[Any]], Any]
     rows: Rows | None = None
     rest: Program | None = None
     places: tuple[int | None, ...] = ()
 
     @classmethod
-    def of(cls, name: str, function: Any, aval: Any) -> "Traced":
+    def of(cls, name: str, jaxpr: Any) -> "Traced":
         """Raises, naming the argument and the line, if a kernel cannot run the function."""
-        if not callable(function):
-            raise TypeError(f"{name} is a {type(function).__name__}; pass a function of the rows")
-        if not aval.shape:
-            raise ValueError(f"{name} needs rows, but its argument would be a scalar")
-        traced = cls(*trace(function, (), aval))
+        traced, (aval,) = cls(jaxpr), jaxpr.in_avals
         if not all(isinstance(n, int) and n for n in aval.shape):
             return traced
         # As a closed jaxpr's constants, they would be taken for values that are known now.
@@ -120,21 +124,21 @@ def after(call: Call, operands: Arrays, then: RowFunction, squeezed: int | None 
         total = dispatch(call, own)["sum"]
         return total if squeezed is None else total.squeeze(squeezed)
 
-    traced = Traced.of("then", then, *jax.make_jaxpr(exchange)(operands).out_avals)
-    count = len(operands)
+    jaxpr, consts, rebuild = _trace("then", then, *jax.make_jaxpr(exchange)(operands).out_avals)
+    traced, names, count = Traced.of("then", jaxpr), [*operands], len(operands)
 
     def original(*args: Any) -> list[Any]:
-        return traced.plainly(args[count:], exchange(dict(zip(operands, args, strict=False))))
+        return traced.plainly(args[count:], exchange(dict(zip(names, args, strict=False))))
 
     def fused(*args: Any) -> list[Any]:
         assert traced.rows is not None
-        own, shapes = dict(zip(operands, args, strict=False)), traced.jaxpr.out_avals
+        own, shapes = dict(zip(names, args, strict=False)), traced.jaxpr.out_avals
         joined = RowCall.after(call, traced.rows.program)
         return traced.in_call(joined, own, args[count:], [aval.shape for aval in shapes])
 
-    args = (*operands.values(), *traced.consts)
+    args = (*operands.values(), *consts)
     in_kernel = traced.rows and call.axes
-    return traced.rebuild(_in_place_of(original, fused, *args) if in_kernel else original(*args))
+    return rebuild(_in_place_of(original, fused, *args) if in_kernel else original(*args))
 
 
 def before(
@@ -152,8 +156,8 @@ def before(
         counts.append(len(jax.tree.leaves(sent)))
         return sent, kept
 
-    traced = Traced.of("first", as_pair if callable(first) else first, jax.typeof(x))
-    (count,), at = counts, call.ranks.dimension
+    jaxpr, consts, rebuild = _trace("first", as_pair if callable(first) else first, jax.typeof(x))
+    traced, (count,), at = Traced.of("first", jaxpr), counts, call.ranks.dimension
 
     def original(x: jax.Array, *consts: Any) -> list[Any]:
         results = traced.plainly(consts, x)
@@ -179,6 +183,6 @@ def before(
         results = traced.in_call(joined, {"x": x}, consts, shapes)
         return [gather(y) if i < count and i not in inside else y for i, y in enumerate(results)]
 
-    args = x, *traced.consts
-    found = traced.rebuild(_in_place_of(original, fused, *args) if traced.rows else original(*args))
+    args = x, *consts
+    found = rebuild(_in_place_of(original, fused, *args) if traced.rows else original(*args))
     return found if has_aux else found[0]

@@ -109,7 +109,7 @@ def _norms_of_carries(
 
 def _rows_of_carry(graph: Graph, scan: Scan, var: Var) -> list[Var]:
     """What a row program could make of a carry, if that takes a reduction."""
-    if getattr(var.aval, "dtype", None) not in FLOATS or not shape(var) or not size(var):
+    if getattr(var.aval, "dtype", None) not in FLOATS or not shape(var) or size(var) == 0:
         return []
     growth = grow(graph, var)
     needs = {s: graph.upstream(growth.operands(s), lambda _: False) for s in growth.steps}

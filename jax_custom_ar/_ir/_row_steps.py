@@ -89,6 +89,8 @@ def check_operation(step: Step) -> None:
     regroups = step.name in (*REDUCTIONS, "broadcast_in_dim")
     if not (regroups or is_elementwise(step) or is_view(step)):
         raise Miss("it is not row-wise, or a kernel lacks it")
+    if not all(isinstance(size(value), int) for value in (*step.inputs, *step.outputs)):
+        raise Miss("a shape is symbolic")
     read = step.inputs[:1] if is_view(step) else step.inputs
     allowed = FLOAT_TYPES if step.name in REDUCTIONS else _ELEMENTWISE.get(step.name, TYPES)
     names = [str(dtype(value)) for value in read]

@@ -20,6 +20,7 @@ from jax_custom_ar._ir._row_steps import REDUCTIONS, aligned, is_elementwise, is
 # For each dimension of over one element: its size, and how many of the sum's elements lie between
 # two of its own.
 Strides = tuple[tuple[int, int], ...]
+_DEEPEST_OPERAND = 24
 
 
 def _strides(sizes: Shape, span: int) -> Strides:
@@ -85,11 +86,23 @@ class Rows:
         return dict(zip(self.program.inputs, found, strict=True))
 
 
+def _near(graph: Graph, start: Start, spans: Mapping[Var, int]) -> set[Step]:
+    """The steps that prepare operands, as far back as a program looks."""
+    own = filter(None, map(graph.maker, [*spans][1:]))
+    values, found = [*start.addends, *(v for step in own for v in step.inputs)], set[Step]()
+    for _ in range(_DEEPEST_OPERAND):
+        steps = {s for v in variables(values) if v not in spans and (s := graph.maker(v))} - found
+        found |= steps
+        values = [value for step in steps if step.name not in MATMULS for value in step.inputs]
+    return found
+
+
 class _Writer:
     def __init__(
         self, graph: Graph, start: Start, spans: Mapping[Var, int], is_free: Callable[[Step], bool]
     ) -> None:
-        self.graph, self.start, self.spans, self.is_free = graph, start, spans, is_free
+        self.graph, self.start, self.spans = graph, start, spans
+        self.near = {*filter(is_free, _near(graph, start, spans))}
         self.columns = shape(start.value)[-1]
         self.instructions = [Instruction("sum", str(start.dtype))]
         self.operands: list[Operand] = []
@@ -188,7 +201,7 @@ class _Writer:
     def _opened(self, value: Value) -> Step | None:
         """The step that makes an operand, if the program could compute that."""
         step = self.graph.maker(value)
-        if step is None or step.name in PLACEMENTS or not self.is_free(step):
+        if step is None or step.name in PLACEMENTS or step not in self.near:
             return None
         try:
             _row_steps.check_operation(step)

@@ -243,6 +243,17 @@ def test_a_program_ends_at_what_a_kernel_lacks_and_says_so():
     assert re.findall(r"stablehlo\.(sine|tanh)", cuda_text(car.fuse(fn), x)) == ["sine"]
 
 
+def test_very_long_arithmetic_is_shared_with_xla():
+    def fn(x, g):
+        y = psum(x)
+        for _ in range(400):
+            g, y = jnp.tanh(g), jnp.tanh(y)
+        return jnp.tanh(psum(x * y)) * g
+
+    traced = jax.make_jaxpr(car.fuse(on_mesh(fn)))(normal(0, 4, T, H), G[0])
+    assert str(traced).count("all_reduce_rows") == 2
+
+
 def test_equal_results_are_stored_once():
     fn = on_mesh(lambda x: [jnp.tanh(y).astype(BF16) for y in [psum(x)] * 5])
     assert 'results = "out0"' in cuda_text(car.fuse(fn), normal(0, 4, T, H))

@@ -99,6 +99,18 @@ def test_the_ranks_may_be_a_vmap_axis(transform):
     assert_close(*(run(fn, X, R, G) for fn in fns))
 
 
+@pytest.mark.parametrize("call", [reduced, scattered, gathered])
+def test_it_passes_jaxs_strictest_checks(call):
+    with (
+        jax.enable_checks(True),
+        jax.checking_leaks(),
+        jax.numpy_rank_promotion("raise"),
+        jax.numpy_dtype_promotion("strict"),
+    ):
+        fn = on_mesh(lambda *a: call(*a, True))
+        assert "all_" in jax.jit(fn).lower(X, R, G[None]).as_text()
+
+
 def test_it_runs_outside_jit():
     assert_close(*(on_mesh(lambda *a, f=f: reduced(*a, f))(X, R, G) for f in (True, False)))
 

@@ -123,17 +123,9 @@ class Path(Mix):
         return part
 
     def described(self) -> str:
-        return repr(
-            [
-                (
-                    step.name,
-                    side,
-                    step.outputs[0].aval.str_short(),
-                    *map(step.params.get, _PARAMETERS),
-                )
-                for step, side in zip(self.steps, self.sides, strict=True)
-            ]
-        )
+        steps = [(step.name, step.outputs[0].aval.str_short()) for step in self.steps]
+        params = [[*map(step.params.get, _PARAMETERS)] for step in self.steps]
+        return repr((steps, params, self.sides))
 
     def place(self, found: Sequence[Layout], result: Layout) -> tuple[list[Layout], Axes]:
         """As `_split.place`."""

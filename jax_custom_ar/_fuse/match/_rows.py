@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from jax.extend.core import Var
 
+from jax_custom_ar._call._row_program import MAX_INSTRUCTIONS
 from jax_custom_ar._fuse.match import _split
 from jax_custom_ar._fuse.match._chain import Chain, check_derivative
 from jax_custom_ar._fuse.match._matmuls import stored
@@ -84,6 +85,7 @@ class _Finder:
 
     def _rows(self, growth: Growth, start: Start) -> Rows | None:
         """The program for as much of `growth` as one call can take, and gains by."""
+        growth.drop(growth.steps[MAX_INSTRUCTIONS:], "it has too many operations")
         while growth.computes:
             results = growth.stored
             anchor = self.graph.maker(results[0])
