@@ -97,6 +97,11 @@ def leave_room(rank, clusters):
     ctypes.CDLL(str(_library())).emulated_leave_room(rank, clusters)
 
 
+def lose_warp(warp):
+    """From now on no link delivers the data that this warp of any block sends. -1 is none."""
+    ctypes.CDLL(str(_library())).emulated_lose_warp(warp)
+
+
 def set_multiprocessors(count):
     """How many the blocks of a launch must fit on."""
     ctypes.CDLL(str(_library())).emulated_set_multiprocessors(count)

@@ -33,6 +33,7 @@ constexpr uint32_t kLineBytes = 128;
 constexpr std::chrono::microseconds kShortestSleep{200};
 
 std::atomic<uint64_t> sent_bytes[kMaxWorld], stray_bytes[kMaxWorld];
+std::atomic<int> lost_warp = -1;
 std::mutex prefetches_mutex;
 std::vector<std::array<uint64_t, 2>> prefetches;
 // If not 0, other work leaves a rank's GPU room for only this many clusters at a time.
@@ -279,17 +280,18 @@ void wait_for_copies(int groups_left) {
   });
 }
 
-void note_store(const void* address, int bytes) {
+bool note_store(const void* address, int bytes) {
   cluster->sleep = kShortestSleep;
   const Peers& peers = cluster->peers;
   const uint32_t rank = peers.rank + place().rank_in_launch;
   const uint64_t to =
       uint64_t(static_cast<const char*>(address) - peers.workspaces) / peers.workspace_bytes;
   if (to >= uint64_t(cluster->spec.world)) fault("a store outside the workspaces");
-  if (to == rank) return;
+  if (to == rank) return true;
   sent_bytes[rank].fetch_add(bytes, std::memory_order_relaxed);
   const bool in_line = (uintptr_t(address) - place().thread * bytes) % kLineBytes == 0;
   if (!in_line) stray_bytes[rank].fetch_add(bytes, std::memory_order_relaxed);
+  return int(place().thread / kWarp) != lost_warp.load(std::memory_order_relaxed);
 }
 
 void note_prefetch(const char* from, uint32_t bytes) {
@@ -320,6 +322,10 @@ extern "C" __attribute__((visibility("default"))) uint64_t emulated_stray_bytes(
 
 extern "C" __attribute__((visibility("default"))) void emulated_leave_room(int rank, int clusters) {
   room[rank] = clusters;
+}
+
+extern "C" __attribute__((visibility("default"))) void emulated_lose_warp(int warp) {
+  lost_warp = warp;
 }
 
 extern "C" __attribute__((visibility("default"))) void emulated_set_multiprocessors(int count) {

@@ -33,8 +33,9 @@ void start_copy(char* to, const char* from);
 void end_copies();
 void wait_for_copies(int groups_left);
 
-// Called before every store to memory that peers share, to count what crosses a link.
-void note_store(const void* address, int bytes);
+// Called before every store to memory that peers share, to count what crosses a link. Returns
+// whether the store arrives.
+bool note_store(const void* address, int bytes);
 
 // Keeps the range for the tests, since a prefetch has no other effect.
 void note_prefetch(const char* from, uint32_t bytes);

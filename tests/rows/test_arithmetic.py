@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jax_custom_ar as car
+from tests import emulator
 from tests.support import oracle, routes
 from tests.support.oracle import BF16, F32, f32
 from tests.support.row_functions import FORMS, Random, by_head, form_operands, rms
@@ -145,6 +146,26 @@ def test_a_function_cannot_hide_a_failed_exchange(ranks):
         with pytest.raises(car.CollectiveError):
             group.connection.check()
     finally:
+        routes.discard(group)
+
+
+@pytest.mark.needs(kernels="emulated", ranks="vmap")
+def test_nor_can_it_where_only_some_columns_fail_to_arrive(ranks):
+    def hides(y):
+        return jnp.ones_like(y) * jnp.nan_to_num(jnp.nan_to_num(y).sum(-1, keepdims=True))
+
+    group = routes.connect(ranks)
+    run = group.compile(lambda x: car.all_reduce(x, AXIS, then=hides, strategy="one_shot"))
+    x = routes.holding(shape=(1, 1024))
+    routes.assert_all(run([x]), 10240)
+    routes.set_timeout(group, 0.2)
+    try:
+        emulator.lose_warp(1)
+        assert np.isnan(f32(run([x]))).all()
+        with pytest.raises(car.CollectiveError, match="did not arrive"):
+            group.connection.check()
+    finally:
+        emulator.lose_warp(-1)
         routes.discard(group)
 
 

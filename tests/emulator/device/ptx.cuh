@@ -131,9 +131,7 @@ inline Word load_relaxed_if(bool wanted, const char* from, Word w = {}) {
 
 template <Evict kEvict = Evict::kNormally>
 void store_relaxed_if(bool wanted, char* to, Word w) {
-  if (!wanted) return;
-  machine::note_store(aligned(to, kWordBytes), kWordBytes);
-  store_torn(to, w);
+  if (wanted && machine::note_store(aligned(to, kWordBytes), kWordBytes)) store_torn(to, w);
 }
 
 inline Array<uint64_t, 2> load_relaxed_pair(const uint64_t* from) {
