@@ -99,7 +99,7 @@ def _in_graph(graph: Graph, body: Body, check: Callable[[Chain], object]) -> Fou
         # A matmul that reads a call's norm keeps its place, so that it can read the twin.
         normed = {*body.twins, *(y for chain in called if chain.undecided for y in chain.norms)}
         taken |= {step for y in normed for copy in graph.copies(y) for step in graph.users[copy]}
-        rest, why_left = find_row_chains(graph, called, taken, body.training, check)
+        rest, why_left = find_row_chains(graph, bundles, taken, body.training, check)
         reached = {step for chain in rest if chain.rows for step in chain.rows.steps}
         further = {b: tail for b, tail in tails.items() if not reached.isdisjoint(tail)}
         if len(further) == len(tails):

@@ -58,7 +58,7 @@ class Splice:
         return with_next_matmuls(self._with_calls(used.__contains__), self.graph, self._spliced)
 
     def _with_calls(self, wanted: Callable[[Var], bool]) -> Program:
-        """Each call goes where its residual was made, after what its operands still need."""
+        """Each call goes where its anchor was, after what its operands still need."""
         graph = self.graph
         calls: dict[Step, list[Step]] = {}
         for bundle in self.bundles:

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 import jax_custom_ar as car
 from tests.fuse.models import Style
 from tests.fuse.programs import both, compiled, exchanges, gradient
-from tests.support.row_functions import FORMS, form_operands, rms
+from tests.support.row_functions import FORMS, centred, form_operands, rms
 from tests.support.unfused import BF16, F32, assert_close, cuda_calls, cuda_text, normal, on_mesh
 
 pytestmark = pytest.mark.filterwarnings("ignore::jax_custom_ar.NothingFusedWarning")
@@ -94,6 +94,38 @@ def test_the_gradient_is_the_models_and_takes_no_more_exchanges(way):
     with jax.set_mesh(layer.mesh):
         before, after = both(floats, layer.args[:-1], 1e-4, gradient)
     assert after.total() <= before.total()
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_the_call_waits_for_a_modulation_that_the_next_block_computes(way):
+    def blocks(dot, a, w, r, g, c, matrices):
+        for matrix in matrices:
+            shift, scale, gate = jnp.split(c @ matrix, 3, -1)
+            y = centred(r) * (1 + scale) + shift
+            r = r + gate * dot(a * (y @ g)[..., None] / 8, w)
+        return r
+
+    conditions = (normal(4, B, 1, 8), P("dp")), (normal(5, 3, 8, 3 * H) / 4, P())
+    layer = Layer(way, blocks, A, W, R, G, *conditions, shape=(1, 4))
+    layer.check(sums=3)
+    with jax.set_mesh(layer.mesh):
+        programs = re.findall(r"1;sum[\w ;]*", str(jax.make_jaxpr(car.fuse(layer.fn))(*layer.args)))
+    # The gate, the residual, the scale and the shift. JAX prints equal calls once.
+    assert max(program.count("input") for program in programs if "reduce" in program) == 4
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_call_does_not_wait_past_another_that_reads_its_result(way):
+    def form(dot, a, w):
+        one, other = (y - y.max(-1, keepdims=True) for y in [dot(a, w), dot(a * a, w)])
+        outside = jnp.sin(other)
+        return outside, jnp.tanh(one), other * one
+
+    layer = Layer(way, form, A, W)
+    with jax.set_mesh(layer.mesh):
+        fused = compiled(car.fuse(layer.fn, strategy="one_shot"), *layer.args)
+        assert_close(fused(*layer.args), compiled(layer.fn, *layer.args)(*layer.args))
+    assert exchanges(fused) == {"ours": 2}
 
 
 @pytest.mark.parametrize("way", WAYS)

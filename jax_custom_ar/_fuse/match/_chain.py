@@ -32,6 +32,7 @@ class Chain:
       pre_norm: whether a norm, with a weight or without, comes before the residual.
       rows_shape: in which `rows` reads the sum.
       total: that sum in the model.
+      place: the value in whose place the call goes, if that is not its first result.
     """
 
     terms: tuple[Term, ...]
@@ -50,6 +51,7 @@ class Chain:
     rows: Rows | None = None
     rows_shape: Shape = ()
     total: Var | None = None
+    place: Var | None = None
 
     def replace(self, **changes: Any) -> "Chain":
         return dataclasses.replace(self, **changes)
@@ -125,7 +127,7 @@ class Chain:
 
     def anchor(self, graph: Graph) -> Step:
         """The step in whose place the call goes."""
-        step = graph.maker(self.residuals[0])
+        step = graph.maker(self.place or self.residuals[0])
         assert step is not None
         return step
 

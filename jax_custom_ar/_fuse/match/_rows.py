@@ -1,12 +1,13 @@
 """Gives each sum that no named call takes a row program, or else a plain all-reduce."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from jax.extend.core import Var
 
 from jax_custom_ar._call._row_program import MAX_INSTRUCTIONS
 from jax_custom_ar._fuse.match import _split
+from jax_custom_ar._fuse.match._bundles import Bundle
 from jax_custom_ar._fuse.match._chain import Chain, check_derivative
 from jax_custom_ar._fuse.match._matmuls import stored
 from jax_custom_ar._fuse.match._split import NoSum, sums_columns
@@ -56,49 +57,67 @@ class _Finder:
     """No two calls share a step, and none comes before what it reads.
 
     Attributes:
-      claimed: the steps that a call computes, or has moved in front of itself.
-      given: the calls' results.
+      claimed: the steps that a call computes, or has moved in front of itself, and its position.
+      given: the calls' results, and the same.
     """
 
-    def __init__(self, graph: Graph, others: Sequence[Chain]) -> None:
-        self.graph, self.claimed, self.given = graph, set[Step](), set[Var]()
-        for chain in others:
-            self.claim(chain)
+    def __init__(self, graph: Graph, others: Sequence[Bundle]) -> None:
+        self.graph, self.claimed, self.given = graph, dict[Step, int](), dict[Var, int]()
+        for bundle in others:
+            self.claim(bundle)
 
-    def claim(self, chain: Chain) -> None:
-        early = self.graph.needed_after(chain.anchor(self.graph), chain.values)
-        self.claimed.update(chain.original(self.graph).steps, early)
-        self.given.update(chain.results)
+    def claim(self, call: Bundle | Chain) -> None:
+        anchor = call.anchor(self.graph)
+        at, early = self.graph.position[anchor], self.graph.needed_after(anchor, call.values)
+        for step in (*call.original(self.graph).steps, *early):
+            self.claimed[step] = min(at, self.claimed.get(step, at))
+        self.given |= dict.fromkeys(call.results, at)
 
     def is_free(self, step: Step) -> bool:
         return step not in self.claimed
 
+    def _anchor(self, made: Iterable[Var], results: Iterable[Var]) -> Var:
+        """The last value that is made before anything else needs a result.
+
+        A call in its place can read the most, such as the next block's modulation.
+        """
+        position = self.graph.position
+        own = {step: var for var in made if (step := self.graph.maker(var))}
+        others = (step for var in results for step in self.graph.users[var] if step not in own)
+        needed = (min(position[step], self.claimed.get(step, position[step])) for step in others)
+        limit = min(needed, default=len(position))
+        return own[max((step for step in own if position[step] < limit), key=position.__getitem__)]
+
     def _late(self, growth: Growth, anchor: Step) -> list[Step]:
         """The steps that read what cannot be had where the call would go."""
+        at = self.graph.position[anchor]
 
         def is_ready(value: Var) -> bool:
             early = self.graph.needed_after(anchor, [value])
-            moves_a_call = any(not self.given.isdisjoint(step.outputs) for step in early)
-            return not moves_a_call and self.graph.ready_before(anchor, value)
+            read = variables([value, *(v for step in early for v in step.inputs)])
+            moves_a_call = any(var in self.given for step in early for var in step.outputs)
+            waits = any(self.given.get(var, -1) >= at for var in read)
+            return not (moves_a_call or waits) and self.graph.ready_before(anchor, value)
 
         return [s for s in growth.steps if not all(map(is_ready, variables(growth.operands(s))))]
 
-    def _rows(self, growth: Growth, start: Start) -> Rows | None:
-        """The program for as much of `growth` as one call can take, and gains by."""
+    def _rows(self, growth: Growth, start: Start) -> tuple[Rows, Var] | None:
+        """The program for as much of `growth` as one call can take and gains by, and its place."""
         growth.drop(growth.steps[MAX_INSTRUCTIONS:], "it has too many operations")
         while growth.computes:
             results = growth.stored
-            anchor = self.graph.maker(results[0])
+            spans = growth.needed_for(results)
+            place = self._anchor(spans, results)
+            anchor = self.graph.maker(place)
             assert anchor is not None
             if late := self._late(growth, anchor):
                 growth.drop(late, "its other operand is computed after a later sum")
                 continue
-            spans = growth.needed_for(results)
             rows = write(self.graph, start, spans, results, self.is_free, merges=True)
             whole = sum(result.number == 1 for result in rows.program.results.values())
             reason = rows.program.why_too_large()
             if not reason and whole <= _MOST_WHOLE_RESULTS:
-                return rows
+                return rows, place
             growth.drop(growth.steps[-1:], reason or "the call would store too many arrays")
         return None
 
@@ -106,9 +125,10 @@ class _Finder:
         if not _suits_a_program(value, found):
             return None
         growth = grow(self.graph, value, self.is_free)
-        rows = self._rows(growth, Start(value, found.dtype, tuple(v for v, _ in found.others)))
-        if rows is None:
+        program = self._rows(growth, Start(value, found.dtype, tuple(v for v, _ in found.others)))
+        if program is None:
             return None
+        rows, place = program
         # The shape with the most dimensions lets the most operands stay as small as they are.
         whole = (shape(var) for var, span in growth.spans.items() if span == 1)
         frames = [sizes for sizes in whole if sizes[-1:] == shape(value)[-1:]]
@@ -129,6 +149,7 @@ class _Finder:
             rows=rows,
             rows_shape=frame,
             total=value,
+            place=place,
             notes=notes,
         )
 
@@ -145,7 +166,7 @@ def _looks_row_wise(step: Step) -> bool:
 
 def find_row_chains(
     graph: Graph,
-    others: Sequence[Chain],
+    others: Sequence[Bundle],
     taken: Collection[Step],
     training: bool,
     check: Callable[[Chain], object],
@@ -153,7 +174,7 @@ def find_row_chains(
     """A chain for each sum that is not `taken`, and why the rest are left to XLA.
 
     Args:
-      others: the chains that have a call already.
+      others: the calls that there are already.
       training: rules out programs, since the derivative would compute their values again.
       check: gives a chain's axes, or None if only XLA will know. Raises `Miss` if it has no call.
     """
