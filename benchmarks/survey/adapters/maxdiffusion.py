@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -34,9 +35,12 @@ def flux(checkout: Path) -> Program:
         "maxdiffusion.max_utils",
     )
     sys.path.insert(0, str(checkout / "src"))
-    modeling = importlib.import_module(
-        "maxdiffusion.models.flux.transformers.transformer_flux_flax"
-    )
+    # The import writes a file into the hub's cache.
+    with tempfile.TemporaryDirectory() as cache:
+        vars(importlib.import_module("huggingface_hub.constants"))["HUGGINGFACE_HUB_CACHE"] = cache
+        modeling = importlib.import_module(
+            "maxdiffusion.models.flux.transformers.transformer_flux_flax"
+        )
     settings = yaml.safe_load((checkout / "src/maxdiffusion/configs/base_flux_dev.yml").read_text())
     rules = settings["logical_axis_rules"]
     mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (1, 1, 1, DEVICES)), settings["mesh_axes"])
