@@ -34,7 +34,7 @@ class Question(Protocol):
         """Is told why there will be no answer."""
 
     def identity(self, target: Target) -> object:
-        """Whose `repr` is the same, in any process, only where the answers are."""
+        """All that the answers depend on."""
 
 
 def _declined(question: Question, miss: Miss, operands: Sequence[Any]) -> list[Any]:

@@ -24,7 +24,6 @@ from jax_custom_ar._fuse._asking import Answer, Outputs
 from jax_custom_ar._fuse._calls import Job
 from jax_custom_ar._fuse._placement import Placement
 from jax_custom_ar._fuse.match import _split
-from jax_custom_ar._fuse.match._chain import Chain
 from jax_custom_ar._ir._graph import Miss
 from jax_custom_ar._peers._places import Target
 from jax_custom_ar._planner._exchanges import Halves
@@ -47,14 +46,8 @@ class Either:
     job: Job
     outputs: Outputs
     label: str
-    tell: Callable[[_placement.Outcome], None]
+    tell: Callable[[_placement.Outcome], None] = dataclasses.field(repr=False)
     gathered: tuple[int, ...]
-
-    def __repr__(self) -> str:
-        job = self.job
-        chains = [*map(_described, job.bundle.chains)]
-        call = job.strategy, job.keep_norm, job.training
-        return f"Either{(self.label, chains, call, self.outputs, self.gathered)}"
 
     def decline(self, miss: Miss) -> None:
         self.tell(miss)
@@ -112,22 +105,6 @@ def _check_plan(target: Target, placed: list[Placement], strategy: str) -> None:
         _lowering.warn(plan)
     if not plan.ours:
         raise Miss(plan.reason)
-
-
-def _described(chain: Chain) -> object:
-    terms = [(_split.described(t.mix), [name for name, _ in t.factors]) for t in chain.terms]
-    fp8 = chain.fp8 and (
-        chain.fp8.inverse,
-        chain.fp8.largest is None,
-        chain.fp8.group,
-        chain.fp8.floor,
-    )
-    counts = (
-        len(chain.residuals),
-        len(chain.norms),
-        chain.rows and (chain.rows.program, chain.rows.places),
-    )
-    return terms, [*chain.operands], chain.options, chain.dtype, chain.multiplied, fp8, counts
 
 
 def _possible_places(target: Target, strategy: str) -> list[object]:

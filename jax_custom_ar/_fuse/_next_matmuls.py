@@ -90,10 +90,6 @@ class _Together:
     work: _OnWholeArrays
     either: Either
 
-    def __repr__(self) -> str:
-        matmuls = [(p.side, p.step.params["dimension_numbers"]) for p in self.work.matmuls]
-        return f"Together{self.either, self.work.norm, matmuls}"
-
     @property
     def outputs(self) -> Outputs:
         return tuple((i, False) for i in range(len(self.either.outputs) + len(self.work.matmuls)))
@@ -123,7 +119,7 @@ class _Together:
 
     def identity(self, target: Target) -> object:
         settings = _config.matmuls(), _config.prefetch(), _config.dependent_launch()
-        return self, self.either.identity(target), settings
+        return self.either.identity(target), self.work.norm, self.work.matmuls, settings
 
 
 def _on_automatic_axes(

@@ -9,6 +9,7 @@ from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
 from jax_custom_ar._base import _compat
+from jax_custom_ar._base._identity import spelled_out
 from jax_custom_ar._call._call import Call
 
 Value = Var | Literal
@@ -93,6 +94,11 @@ class Step:
         eqn = self.eqn.replace(effects=frozenset(), params={})
         one = lambda *args: [call(*args)]  # noqa: E731
         return Step(eqn, (*inputs,), (output,), self.checkpoints, one, (name, params))
+
+
+@spelled_out.register
+def _step(step: Step) -> object:
+    return spelled_out((step.name, step.params, step.inputs, step.outputs))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -78,7 +78,7 @@ class Rows:
     operands: tuple[Operand, ...]
     results: tuple[Var, ...]
     places: tuple[int, ...]
-    steps: frozenset[Step]
+    steps: frozenset[Step] = dataclasses.field(repr=False)
 
     def inputs(self, arrays: Sequence[Any], frame: Shape) -> dict[str, jax.Array]:
         """The program's inputs, from the arrays of its operands."""

@@ -18,6 +18,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from jax_custom_ar._base import _compat, _native
 from jax_custom_ar._base._axes import entry_axes
+from jax_custom_ar._base._identity import spelled_out
 from jax_custom_ar._peers import _places, _setup
 from jax_custom_ar._planner._groups import digest
 from jax_custom_ar._rules import _programs
@@ -80,7 +81,7 @@ def emit(
     Args:
       ties: of the operands, and of the results.
       choose: gives the work, or else for each result the operand that already is that.
-      identity: whose `repr` is the same, in any process, only where `choose` does the same.
+      identity: all that `choose` reads. Placeholders that agree in it share one answer.
     """
     assert target.mesh is not None
     mesh = _places.with_devices(target.mesh) or target.mesh  # now, while `jax.set_mesh` holds
@@ -90,7 +91,8 @@ def emit(
     place = (dict(mesh.shape), devices, sorted(map(str, manual_axes)), ctx.module_context.platforms)
     dtypes = [aval.dtype for aval in ctx.avals_in]  # type: ignore[attr-defined]
     arrays = [str(aval) for aval in (*ctx.avals_in, *ctx.avals_out)]
-    key = digest((identity, arrays, place, planning, program, _setup.version())).encode()
+    context = arrays, place, planning, program, _setup.version()
+    key = digest((spelled_out(identity), *context)).encode()
     free = {axis: size for axis, size in mesh.shape.items() if axis not in manual_axes}
     others = AbstractMesh(tuple(free.values()), tuple(free))
     pending = _Pending([], mesh, others, dtypes, ctx.module_context.platforms, planning, program)

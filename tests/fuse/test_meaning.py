@@ -261,3 +261,25 @@ def test_a_sum_on_another_stream_is_left_to_xla():
         return rms_norm(total)
 
     assert cuda_calls(car.fuse(on_mesh(fn)), normal(0, 4, 2, H)) == ["xla_all_reduce"]
+
+
+@pytest.mark.parametrize(
+    "other",
+    [lambda a, w: rms_norm(a @ w), lambda a, w: a @ w * 3, lambda a, w: (a @ w).T],
+    ids=["norm", "factor", "transposed"],
+)
+def test_chains_of_equal_types_in_two_bodies_each_get_their_own_call(other):
+    def layer(branch, a, w, r):
+        def taken():
+            z = r + branch(a, w)
+            return z, rms_norm(z)
+
+        return lax.cond(r[0, 0] < 9, taken, lambda: (r, r))
+
+    def model(*args):
+        return layer(jnp.matmul, *args), layer(other, *args)
+
+    arrays = [normal(seed, H, H) for seed in range(3)]
+    with jax.set_mesh(Style("auto", shape=(1, 4)).mesh()):
+        args = jax.device_put(arrays, [P(None, "tp"), P("tp"), P()])
+        assert both(model, args)[1]["ours"] == 2

@@ -50,10 +50,6 @@ class Mix:
         own = tuple(self.kept[dim] for dim in dims)
         return dataclasses.replace(self, weights=(*self.weights, weight), dims=(*self.dims, own))
 
-    def described(self) -> str:
-        """All that `of_part` reads."""
-        return repr((self.kept, self.dims, self.cuts, len(self.steps)))
-
     def of_part(self, part: jax.Array, weights: Sequence[jax.Array]) -> jax.Array:
         if not self.steps:
             return part

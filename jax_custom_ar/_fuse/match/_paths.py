@@ -23,8 +23,6 @@ from jax_custom_ar._ir._row_steps import aligned, is_view, size
 from jax_custom_ar._rules._sharding import Layout
 
 _INDEXED = ("gather", "scatter-add")
-_OF_SHAPES = ("dimension_numbers", "slice_sizes", "axes", "permutation")
-_PARAMETERS = (*_OF_SHAPES, "mode", "fill_value", "precision", "preferred_element_type")
 _SCALES = ("mul", "div", "select_n")
 # A matmul is an adapter's if it makes rows at least this many times as wide.
 _LEAST_WIDENING = 4
@@ -121,11 +119,6 @@ class Path(Mix):
                 step, [part if i == side else next(rest) for i in range(len(step.inputs))]
             )
         return part
-
-    def described(self) -> str:
-        steps = [(step.name, step.outputs[0].aval.str_short()) for step in self.steps]
-        params = [[*map(step.params.get, _PARAMETERS)] for step in self.steps]
-        return repr((steps, params, self.sides))
 
     def place(self, found: Sequence[Layout], result: Layout) -> tuple[list[Layout], Axes]:
         """As `_split.place`."""

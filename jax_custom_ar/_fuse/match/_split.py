@@ -270,18 +270,3 @@ def part(step: Step, blocks: Sequence[jax.Array], layouts: Sequence[Layout]) -> 
         inside = (indices == clipped).all(-1, keepdims=True)
         found = jnp.where(inside, found, jnp.asarray(fill, found.dtype))
     return jnp.where(((own >= 0) & (own < sizes)).all(-1, keepdims=True), found, 0)
-
-
-def described(mix: Mix) -> str:
-    """All that `part` and `place` read of a sum and its mix."""
-    step = mix.start
-    names = (
-        "dimension_numbers",
-        "precision",
-        "preferred_element_type",
-        "axes",
-        "mode",
-        "fill_value",
-    )
-    params = [step.params.get(name) for name in names]
-    return f"{step.name}{shape(step.outputs[0])}{params}{mix.described()}"
