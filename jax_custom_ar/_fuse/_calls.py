@@ -45,7 +45,6 @@ class Job:
     bundle: Bundle
     strategy: str
     keep_norm: bool
-    training: bool
     lossless: bool = False
     scattered: tuple[int, ...] = ()
 

@@ -13,10 +13,11 @@ from jax_custom_ar._call._collective import default_strategy
 from jax_custom_ar._fuse import _placement
 from jax_custom_ar._fuse._find import Found
 from jax_custom_ar._fuse._findings import Finding, Findings
+from jax_custom_ar._fuse._safety import check_nothing_is_lost
 from jax_custom_ar._fuse.match._bundles import Bundle
-from jax_custom_ar._fuse.match._chain import Chain, check_types
+from jax_custom_ar._fuse.match._chain import Chain
 from jax_custom_ar._fuse.match._partners import with_partners
-from jax_custom_ar._ir._graph import Miss, mesh, shape
+from jax_custom_ar._ir._graph import Graph, Miss, mesh, shape
 from jax_custom_ar._planner._strategies import why_too_long
 
 MERGES = "XLA can merge it with another sum into one collective"
@@ -56,9 +57,9 @@ def _fewest_bytes(chain: Chain) -> int:
     return math.prod(chain.frame) * chain.dtype.itemsize // groups
 
 
-def axes_of(chain: Chain, strategy: str, training: bool) -> object:
+def axes_of(graph: Graph, chain: Chain, strategy: str) -> object:
     """Those of the chain's sum, or None if only XLA will know. Raises if it has no call."""
-    check_types(chain, training)
+    check_nothing_is_lost(graph, chain)
     if chain.written:
         _check_written(chain, strategy)
         return chain.terms[0].ranks

@@ -1,6 +1,7 @@
 """The first passes: find a program's sums, and what can run with each. They change nothing."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Collection
 
 from jax.extend.core import Var
@@ -9,12 +10,15 @@ from jax_custom_ar._fuse import _shard_maps
 from jax_custom_ar._fuse.match._bundles import Bundle, find_bundles
 from jax_custom_ar._fuse.match._chain import Chain
 from jax_custom_ar._fuse.match._chains import Why, find_chains
-from jax_custom_ar._fuse.match._rows import find_row_chains
+from jax_custom_ar._fuse.match._rows import find_row_chains, may_have_programs
 from jax_custom_ar._fuse.match._sums import is_sum
 from jax_custom_ar._ir._graph import Graph, is_rounding
 from jax_custom_ar._ir._program import Program, Step
 from jax_custom_ar._ir._row_growth import grow
 from jax_custom_ar._ir._row_steps import is_free_to_read
+
+# Gives a chain's axes, or None if only XLA will know. Raises `Miss` if it has no call.
+Check = Callable[[Graph, Chain], object]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +32,6 @@ class Body:
       twins: the values that also come with whole columns.
     """
 
-    training: bool
     edge: str = ""
     carries: Collection[tuple[Var, Var]] = ()
     early: Collection[Var] = ()
@@ -81,17 +84,18 @@ class Found:
 def _tail(graph: Graph, bundle: Bundle) -> set[Step]:
     """What a row program could do after a named call's norm, unless a matmul reads that."""
     chain = bundle.first
-    if bundle.chains[1:] or chain.multiplied or chain.fp8:
+    if bundle.chains[1:] or chain.multiplied or chain.fp8 or not may_have_programs(graph):
         return set()
     steps = (step for y in chain.norms for step in grow(graph, y).steps)
     return {step for step in steps if not (is_free_to_read(step) or is_rounding(step))}
 
 
-def _in_graph(graph: Graph, body: Body, check: Callable[[Chain], object]) -> Found:
+def _in_graph(graph: Graph, body: Body, checker: Check) -> Found:
     """A named call comes first, unless a row program goes further."""
-    named, why_not = find_chains(graph, body.training, check, body.edge, body.carries)
-    every = [*find_bundles(graph, named, body.training, check)]
-    tails = {} if body.training else {b: tail for b in every if (tail := _tail(graph, b))}
+    check = functools.partial(checker, graph)
+    named, why_not = find_chains(graph, check, body.edge, body.carries)
+    every = [*find_bundles(graph, named, check)]
+    tails = {bundle: tail for bundle in every if (tail := _tail(graph, bundle))}
     while True:
         bundles = [bundle for bundle in every if bundle not in tails]
         called = [chain for bundle in bundles for chain in bundle.chains]
@@ -99,7 +103,7 @@ def _in_graph(graph: Graph, body: Body, check: Callable[[Chain], object]) -> Fou
         # A matmul that reads a call's norm keeps its place, so that it can read the twin.
         normed = {*body.twins, *(y for chain in called if chain.undecided for y in chain.norms)}
         taken |= {step for y in normed for copy in graph.copies(y) for step in graph.users[copy]}
-        rest, why_left = find_row_chains(graph, bundles, taken, body.training, check)
+        rest, why_left = find_row_chains(graph, bundles, taken, check)
         reached = {step for chain in rest if chain.rows for step in chain.rows.steps}
         further = {b: tail for b, tail in tails.items() if not reached.isdisjoint(tail)}
         if len(further) == len(tails):
@@ -107,17 +111,13 @@ def _in_graph(graph: Graph, body: Body, check: Callable[[Chain], object]) -> Fou
         tails = further
 
 
-def find(program: Program, body: Body, check: Callable[[Chain], object]) -> Found:
-    """Opens just those edges of `shard_map`s that a chain then crosses.
-
-    Args:
-      check: gives a chain's axes, or None if only XLA will know. Raises `Miss` if it has no call.
-    """
-    every, keys = _shard_maps.opened(program, body.training, lambda _: True)
+def find(program: Program, body: Body, check: Check) -> Found:
+    """Opens just those edges of `shard_map`s that a chain then crosses."""
+    every, keys = _shard_maps.opened(program, lambda _: True)
     found = _in_graph(Graph(every), body, check)
     crossed = {var for c in found.chains for var in (*c.results, *(s.outputs[0] for s in c.sums))}
     if keys.keys() <= crossed:
         return found
     wanted = {key for var, key in keys.items() if var in crossed}
-    opened, _ = _shard_maps.opened(program, body.training, wanted.__contains__)
+    opened, _ = _shard_maps.opened(program, wanted.__contains__)
     return _in_graph(Graph(opened), body, check)

@@ -171,15 +171,7 @@ class Rewriter:
 
     def _rotated(self, scan: _scans.Scan, outer: Graph) -> _scans.Scan:
         """The scan with a norm an iteration early, if a sum then joins it."""
-        # The backward pass would have to save a carried norm beside the layer's input.
-        recomputed = self._training and any(s.checkpoints or s.name == "name" for s in scan.steps)
-        length = scan.step.params["length"]
-        if recomputed or not isinstance(length, int) or not length:
-            return scan
-        for head in _rotation.heads(scan, self._training):
-            # A derivative would carry a NaN back from a norm that the model never takes.
-            if self._training and not _rotation.ends_in_final_norm(scan, head, outer):
-                continue
+        for head in _rotation.heads(scan, outer):
             moved = _rotation.rotated(scan, head, outer)
             made = variables(c.output for c in moved.carries if c.input in moved.early)
             calls = decide(self._find(moved.body), self._strategy, self._salt).calls
@@ -189,12 +181,11 @@ class Rewriter:
         return scan
 
     def _find(self, program: Program, **known: Any) -> Found:
-        check = functools.partial(axes_of, strategy=self._strategy, training=self._training)
-        return find(program, Body(self._training, **known), check)
+        return find(program, Body(**known), functools.partial(axes_of, strategy=self._strategy))
 
     def _fuse(self, own: Rewritten, **known: Any) -> Rewritten:
         """The passes, on one program. `known` are the fields of its `Body`."""
-        if not self._training:  # The derivative would sum the squares again.
+        if not own.program.training:  # The derivative would sum the squares again.
             own.program, sharded = with_sharded_norms(own.program, self._strategy)
             own.chains += sharded
         found = self._find(own.program, twins=own.twins, **known)
@@ -212,7 +203,7 @@ class Rewriter:
         if step.placed:
             outer.left += _inside([step], PLACED)
             return step
-        inner = _shard_maps.body_of(step, self._training)
+        inner = _shard_maps.body_of(step, graph.program)
         pairs = zip(inner.inputs, step.inputs, strict=True)
         inner = inner.replace(made=frozenset(v for v, value in pairs if not stored(graph, value)))
         body = self._fuse(self._enter_all(inner), edge="its shard_map")

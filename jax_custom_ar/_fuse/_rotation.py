@@ -21,6 +21,7 @@ from jax_custom_ar._call._arguments import FLOATS
 from jax_custom_ar._fuse._scans import Carry, Scan
 from jax_custom_ar._fuse.match._fp8 import find_fp8
 from jax_custom_ar._fuse.match._norms import Norm, Weight, find_norms
+from jax_custom_ar._fuse.match._rows import may_have_programs
 from jax_custom_ar._fuse.match._split import typed
 from jax_custom_ar._ir._graph import (
     ADDS,
@@ -90,7 +91,7 @@ def _is_arithmetic(step: Step) -> bool:
 
 
 def _norms_of_carries(
-    graph: Graph, carried: set[Var], training: bool
+    graph: Graph, carried: set[Var]
 ) -> Iterator[tuple[Norm, Weight | None, list[Var]]]:
     for norm in find_norms(graph, {}):
         parts = _added(graph, norm.z)
@@ -100,7 +101,7 @@ def _norms_of_carries(
         results = [norm.z] * (norm.z not in carried) + _read_results(graph, norm, weight)
         results += [norm.squares] * (not norm.centred)  # for a backward pass that is traced already
         try:
-            fp8 = None if training else find_fp8(graph, norm.results[weight])
+            fp8 = find_fp8(graph, norm.results[weight])
             results += fp8.results if fp8 else ()
         except Miss:
             pass  # The cast is left unfused.
@@ -130,14 +131,13 @@ def _is_cheap(scan: Scan, steps: Sequence[Step], columns: int) -> bool:
     return small and by_row and all(map(_is_arithmetic, steps))
 
 
-def heads(scan: Scan, training: bool) -> Iterator[Head]:
-    """Each norm of the carry, and then each other function of its rows, that could come early."""
+def _cheap_heads(scan: Scan) -> Iterator[Head]:
     graph, carried = Graph(scan.body), {carry.input for carry in scan.carries}
-    for norm, weight, results in _norms_of_carries(graph, carried, training):
+    for norm, weight, results in _norms_of_carries(graph, carried):
         steps = graph.upstream(results, lambda _: False)
         if _is_cheap(scan, steps, shape(norm.z)[-1]):
             yield Head(norm, weight, tuple(results), tuple(steps))
-    for var in () if training else (carry.input for carry in scan.carries):
+    for var in (carry.input for carry in scan.carries if may_have_programs(graph)):
         if results := _rows_of_carry(graph, scan, var):
             yield Head(None, None, tuple(results), tuple(graph.upstream(results, lambda _: False)))
 
@@ -196,10 +196,23 @@ def _ending(scan: Scan, head: Head, outer: Graph) -> Ending:
     return Ending(results, {})
 
 
-def ends_in_final_norm(scan: Scan, head: Head, outer: Graph) -> bool:
+def _ends_in_final_norm(scan: Scan, head: Head, outer: Graph) -> bool:
     """Whether the last iteration's head is a norm that the model takes after the scan."""
     norms = head.norm.results[head.weight] if head.norm else ()
     return not {*_ending(scan, head, outer).results.values()}.isdisjoint(norms)
+
+
+def heads(scan: Scan, outer: Graph) -> Iterator[Head]:
+    """Each norm of the carry, and then each other function of its rows, that could come early."""
+    length = scan.step.params["length"]
+    if not isinstance(length, int) or not length:
+        return
+    if not outer.program.training:
+        yield from _cheap_heads(scan)
+    # The backward pass of a checkpoint would have to save a carried norm beside the layer's input.
+    elif not any(step.checkpoints or step.name == "name" for step in scan.steps):
+        # A derivative would carry a NaN back from a norm that the model never takes.
+        yield from (head for head in _cheap_heads(scan) if _ends_in_final_norm(scan, head, outer))
 
 
 def _ahead(reverse: bool, stacked: jax.Array, final: jax.Array | None = None) -> jax.Array:
@@ -221,9 +234,10 @@ def rotated(scan: Scan, head: Head, outer: Graph) -> Scan:
     following: dict[Var, Value] = {carry.input: carry.output for carry in scan.carries}
     before = [step.replace(checkpoints=like.checkpoints) for step in hoisted]
     slices = dict(scan.slices)
-    for var in (var for var in scan.known if var in read):
+    known = scan.as_traced.constants
+    for var in (var for var in known if var in read):
         first[var] = outside = Var(var.aval)
-        before.append(like.made_up("constant", partial(jnp.asarray, scan.known[var]), [], outside))
+        before.append(like.made_up("constant", partial(jnp.asarray, known[var]), [], outside))
     for var, stacked in ((var, v) for var, v in scan.slices.items() if var in read):
         one, ahead, sliced = Var(var.aval), Var(stacked.aval), Var(var.aval)
         final = [end.slices[var]] if var in end.slices else []

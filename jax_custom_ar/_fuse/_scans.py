@@ -47,11 +47,11 @@ class Scan:
 
     step: Step
     steps: tuple[Step, ...]
-    known: dict[Var, Any]
     constants: dict[Var, Value]
     carries: tuple[Carry, ...]
     slices: dict[Var, Value]
     stacked: dict[Var, Value]
+    as_traced: Program
     before: tuple[Step, ...] = ()
     after: tuple[Step, ...] = ()
     replacing: dict[Step, list[Step]] = dataclasses.field(default_factory=dict)
@@ -66,11 +66,11 @@ class Scan:
         return cls(
             step,
             body.steps,
-            body.constants,
             dict(given[:constants]),
             tuple(Carry(first, var, output, last) for (var, first), (last, output) in carried),
             dict(given[constants + carries :]),
             dict(made[carries:]),
+            body,
         )
 
     def replace(self, **changes: Any) -> "Scan":
@@ -80,8 +80,8 @@ class Scan:
     def body(self) -> Program:
         inputs = (*self.constants, *(carry.input for carry in self.carries), *self.slices)
         outputs = (*(carry.output for carry in self.carries), *self.stacked.values())
-        made = frozenset(self.slices)
-        return Program(inputs, self.steps, outputs, self.known, loops=True, made=made).pruned()
+        body = self.as_traced.replace(inputs=inputs, steps=self.steps, outputs=outputs)
+        return body.replace(loops=True, made=frozenset(self.slices)).pruned()
 
     def without_unused(self, used: set[Var]) -> "Scan":
         """Without the results that neither the body nor `used`, outside it, needs."""

@@ -33,10 +33,10 @@ def _axes_of(spec: PartitionSpec) -> Axes:
     return tuple(axis for entry in entries for axis in entry_axes(entry))
 
 
-def body_of(step: Step, training: bool) -> Program:
+def body_of(step: Step, around: Program) -> Program:
     if step.body is not None:
         return step.body
-    body = respelled(from_jaxpr(step.params["jaxpr"], training))
+    body = respelled(from_jaxpr(step.params["jaxpr"], around.training))
     outer = frozenset(step.params["mesh"].manual_axes)
     specs = zip(body.inputs, step.params["in_specs"], strict=True)
     return body.replace(spread={var: outer.union(_axes_of(spec)) for var, spec in specs})
@@ -209,14 +209,12 @@ def _filled(sizes: tuple[int, ...], floor: float, y: jax.Array, largest: jax.Arr
     return jnp.clip(scaled, -LIMIT, LIMIT).astype(jnp.float8_e4m3fn).reshape(sizes)
 
 
-def _sums_at_the_end(
-    step: Step, graph: Graph, training: bool
-) -> Iterator[tuple[Var, Var, Addition, Any]]:
+def _sums_at_the_end(step: Step, graph: Graph) -> Iterator[tuple[Var, Var, Addition, Any]]:
     outputs = graph.program.outputs
     for result, inner, spec in zip(step.outputs, outputs, step.params["out_specs"], strict=True):
         if not isinstance(inner, Var) or graph.users[inner] or sum(v is inner for v in outputs) > 1:
             continue
-        found = addition(graph, inner, mixes=not training)
+        found = addition(graph, inner, mixes=not graph.program.training)
         if not found or not found.terms[0].written or _axes_of(spec[len(shape(inner)) - 1 :]):
             continue
         if found.terms[0].scatters:
@@ -257,9 +255,7 @@ def _has_marks(step: Step) -> bool:
     return any(spec.reduced or spec.unreduced for spec in specs)
 
 
-def opened(
-    program: Program, training: bool, wanted: Callable[[object], bool]
-) -> tuple[Program, dict[Var, object]]:
+def opened(program: Program, wanted: Callable[[object], bool]) -> tuple[Program, dict[Var, object]]:
     """The program with those edges opened that are `wanted`, by a key that stands for each.
 
     Also returns the key that goes with each new sum's result, and with each new array of codes.
@@ -270,12 +266,12 @@ def opened(
         if step.name != "shard_map" or step.placed or _has_marks(step):
             steps.append(step)
             continue
-        body = body_of(step, training)
+        body = body_of(step, program)
         edited, graph = _Edited(step, body), Graph(body)
-        for result, inner, found, spec in _sums_at_the_end(step, graph, training):
+        for result, inner, found, spec in _sums_at_the_end(step, graph):
             if wanted(result):
                 keys[edited.sum_outside(result, inner, found, spec)] = result
-        for index, fp8 in () if training else _casts_at_the_start(step, graph):
+        for index, fp8 in _casts_at_the_start(step, graph):
             if wanted((step, index)):
                 keys[edited.quantise_outside(index, fp8)] = step, index
         changed = edited.before or edited.after

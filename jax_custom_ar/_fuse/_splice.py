@@ -39,7 +39,6 @@ class Splice:
     graph: Graph
     bundles: Mapping[Bundle, Findings]
     strategy: str
-    training: bool
     twins: dict[Var, Var]
     _weights: dict[Var, Var] = dataclasses.field(default_factory=dict)  # with whole columns
     _spliced: dict[Step, Spliced] = dataclasses.field(default_factory=dict)
@@ -79,7 +78,7 @@ class Splice:
         self, bundle: Bundle, wanted: Callable[[Var], bool]
     ) -> dict[Var, tuple[int, bool]]:
         always = {var for chain in bundle.chains for var in chain.residuals}
-        if self.training and not bundle.first.written:
+        if self.graph.program.training and not bundle.first.written:
             always.update(var for chain in bundle.chains for var in chain.squares)
         results = list(enumerate(bundle.results))
         outputs = {var: (i, False) for i, var in results if wanted(var) or var in always}
@@ -109,7 +108,7 @@ class Splice:
         findings, first, outputs = self.bundles[bundle], bundle.first, self._outputs(bundle, wanted)
         places = tuple(outputs.values())
         keep_norm = any(bundle.results[index] in first.norms for index, _ in places)
-        job = _calls.Job(bundle, self.strategy, keep_norm, self.training)
+        job = _calls.Job(bundle, self.strategy, keep_norm)
         inputs, results = self._inputs(bundle), tuple(outputs)
         named = default_strategy() if self.strategy == "auto" else self.strategy
         scope = findings.scope + XLA_SCOPE * (named == "xla")
@@ -134,8 +133,8 @@ class Splice:
             call = partial(_of_first, len(inputs), call)
             spliced = dataclasses.replace(spliced, placed=placed)
             original = self._original(bundle)
-            inputs += original.inputs * self.training
-        if self.training and not first.written:
+            inputs += original.inputs * self.graph.program.training
+        if self.graph.program.training and not first.written:
             own = bundle.results, places, original, findings.hear
             call = partial(_whole_arrays.in_training, call, *own)
         like = bundle.anchor(self.graph).from_line_of(first.terms[-1].step)
@@ -210,11 +209,11 @@ def emit(
     found: Found, calls: Mapping[Bundle, Findings], strategy: str, twins: dict[Var, Var]
 ) -> Program:
     """The program with these calls. `twins` gains those of their results."""
-    graph, training = found.graph, found.body.training
-    program = Splice(graph, calls, strategy, training, twins).program()
+    graph = found.graph
+    program = Splice(graph, calls, strategy, twins).program()
     program = _with_our_gathers(program, calls, strategy)
     written = [bundle.first for bundle in calls if bundle.first.written]
-    if not (training and written):
+    if not (program.training and written):
         return program
     norms = {y for norm in find_norms(graph, {}) for ys in norm.results.values() for y in ys}
     groups = dict.fromkeys(chain.terms[0].axes for chain in written)

@@ -106,7 +106,7 @@ class Program:
     """`spread` gives the manual axes over which an input may differ, where that is known.
 
     `loops` says whether it is a scan's body. `made` are the inputs that are known to be no stored
-    array, as a scan's slices are.
+    array, as a scan's slices are. `training` says whether it may be differentiated.
     """
 
     inputs: tuple[Var, ...]
@@ -116,6 +116,7 @@ class Program:
     spread: dict[Var, frozenset[Any]] = dataclasses.field(default_factory=dict)
     loops: bool = False
     made: frozenset[Var] = frozenset()
+    training: bool = False
 
     def replace(self, **changes: Any) -> "Program":
         return dataclasses.replace(self, **changes)
@@ -253,4 +254,4 @@ def from_jaxpr(jaxpr: Any, training: bool, outermost: bool = False) -> Program:
     if outermost:
         own = tuple(constants)[: len(jaxpr.consts)]
         inputs, constants = own + inputs, {v: c for v, c in constants.items() if v not in own}
-    return Program(inputs, tuple(steps), tuple(outputs), constants).pruned()
+    return Program(inputs, tuple(steps), tuple(outputs), constants, training=training).pruned()

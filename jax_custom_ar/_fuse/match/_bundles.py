@@ -10,7 +10,7 @@ from typing import TypeVar
 from jax.extend.core import Var
 
 from jax_custom_ar._fuse.match import _split
-from jax_custom_ar._fuse.match._chain import Chain, check_derivative
+from jax_custom_ar._fuse.match._chain import Chain
 from jax_custom_ar._fuse.match._sums import Term, check_sum, is_sum
 from jax_custom_ar._ir._graph import Graph, Miss, is_rounding, shape
 from jax_custom_ar._ir._program import Program, Step, Value
@@ -87,12 +87,12 @@ def _fits(graph: Graph, bundle: Bundle, given: set[Var]) -> bool:
 
 
 def find_bundles(
-    graph: Graph, chains: Sequence[Chain], training: bool, check: Callable[[Chain], object]
+    graph: Graph, chains: Sequence[Chain], check: Callable[[Chain], object]
 ) -> Iterator[Bundle]:
     """`chains`, with each other and with sums that have no norm, where they can share a call.
 
     Args:
-      check: as for `find_lone_sums`.
+      check: as for `find_row_chains`.
     """
     owners = {step: chain for chain in chains for step in chain.sums}
     given = {var for chain in chains for var in chain.results}
@@ -104,11 +104,8 @@ def find_bundles(
                 matmuls.setdefault(_input(graph, term), []).append(term)
 
     def alone(term: Term) -> Chain:
-        chain = Chain((term,), term.dtype, {}, term.step.outputs)
         check_sum(term)
-        if training:
-            check_derivative(graph, chain)
-        return chain
+        return Chain((term,), term.dtype, {}, term.step.outputs)
 
     taken: set[Step] = set()
     for first in (chain for chain in chains if chain.sums[0] not in taken):

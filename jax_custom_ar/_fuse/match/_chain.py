@@ -3,14 +3,13 @@
 import dataclasses
 from typing import Any
 
-from jax.ad_checkpoint import Recompute
 from jax.extend.core import Var
 
 from jax_custom_ar._call._arguments import Shape
 from jax_custom_ar._fuse.match._fp8 import Fp8
 from jax_custom_ar._fuse.match._sums import Term, is_sum
-from jax_custom_ar._ir._graph import Graph, Miss, shape
-from jax_custom_ar._ir._program import PLACED, Program, Step, Value, free_axes
+from jax_custom_ar._ir._graph import Graph, shape
+from jax_custom_ar._ir._program import Program, Step, Value, free_axes
 from jax_custom_ar._ir._row_writer import Rows
 
 
@@ -141,43 +140,3 @@ def enters_checkpoint(graph: Graph, chain: Chain) -> bool:
     carried = graph.program.loops and not graph.outputs.isdisjoint(copies)
     entered = readers - {(), chain.anchor(graph).checkpoints}
     return bool(entered) or (carried and any(step.checkpoints for step in graph.program.steps))
-
-
-def check_types(chain: Chain, training: bool) -> None:
-    """Raises if the chain has a placement, or a mark in a type, that a call would lose."""
-    if any(step.placed for step in chain.sums):
-        raise Miss(PLACED)
-    for value in (*chain.values, *chain.results):
-        aval: Any = value.aval
-        spec, manual = aval.sharding.spec, aval.manual_axis_type
-        if spec.unreduced or manual.unreduced:
-            raise Miss("one of its arrays is unreduced")
-        # The mark puts off the sum of that array's gradient.
-        if manual.reduced or (spec.reduced and (training or chain.undecided)):
-            raise Miss("one of its arrays is marked as reduced")
-
-
-def check_derivative(graph: Graph, chain: Chain) -> None:
-    """Raises if the backward pass would then save, recompute or exchange more than it did."""
-    steps = chain.original(graph).steps
-    if any(step.name == "name" for step in steps):
-        raise Miss("a checkpoint's policy may save one of its named values")
-    scopes = {
-        step.checkpoints
-        for step in steps
-        if step in chain.sums or {*step.outputs} & {*chain.results}
-    }
-    if len(scopes) > 1:
-        raise Miss("it crosses the edge of a checkpoint")
-    for term in chain.terms:
-        step = term.step
-        for policy in filter(None, (checkpoint.policy for checkpoint in step.checkpoints)):
-            if step.call is None:
-                saved = policy(step.eqn.primitive, *(v.aval for v in step.inputs), **step.params)
-                if saved is not False and saved is not Recompute:
-                    raise Miss("a checkpoint's policy saves the sum")
-        scaled = term.factors or chain.pre_norm
-        # A factor of each rank's part has a gradient on each, and those take one more sum.
-        learned = any(graph.constant(factor) is None for _, factor in term.factors)
-        if term.mix.weights or learned or (scaled and not chain.written):
-            raise Miss("its derivative needs the sum itself")

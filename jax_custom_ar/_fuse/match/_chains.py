@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.extend.core import Var
 
 from jax_custom_ar._fuse.match import _split
-from jax_custom_ar._fuse.match._chain import Chain, check_derivative, enters_checkpoint
+from jax_custom_ar._fuse.match._chain import Chain, enters_checkpoint
 from jax_custom_ar._fuse.match._fp8 import find_fp8
 from jax_custom_ar._fuse.match._norms import Norm, Weight, find_norms
 from jax_custom_ar._fuse.match._sums import Addition, addition, check_sum, name_operands
@@ -34,8 +34,8 @@ class Why(NamedTuple):
 
 
 class _Finder:
-    def __init__(self, graph: Graph, training: bool, check: Callable[[Chain], object]) -> None:
-        self.graph, self.training, self.check = graph, training, check
+    def __init__(self, graph: Graph, check: Callable[[Chain], object]) -> None:
+        self.graph, self.check = graph, check
         self.streams: list[Var] = [*graph.program.inputs] if graph.program.loops else []
         self.flaws: dict[Var, str] = {}
         self.norms = list(find_norms(graph, self.flaws))
@@ -61,8 +61,7 @@ class _Finder:
 
     def _with_fp8(self, chain: Chain, norms: list[Var]) -> Chain:
         try:
-            # The call's codes have no derivative, and the cast's have.
-            fp8 = None if self.training else find_fp8(self.graph, norms)
+            fp8 = find_fp8(self.graph, norms)
             if fp8 and fp8.scale is not None:
                 chain = self._with_operand(chain, "scale", fp8.scale)
             return chain.replace(fp8=fp8)
@@ -131,9 +130,7 @@ class _Finder:
             except Miss as miss:
                 flaws.append(miss)
                 continue
-            if self.training:
-                check_derivative(self.graph, chain)
-                chain = chain.replace(checkpointed=enters_checkpoint(self.graph, chain))
+            chain = chain.replace(checkpointed=enters_checkpoint(self.graph, chain))
             chain = chain.replace(has_whole_residual=operands.get("residual") in self.streams)
             self.check(chain)
             self.streams += () if chain.checkpointed else chain.residuals
@@ -213,7 +210,6 @@ class _Finder:
 
 def find_chains(
     graph: Graph,
-    training: bool,
     check: Callable[[Chain], object],
     edge: str,
     carries: Collection[tuple[Var, Var]] = (),
@@ -225,7 +221,7 @@ def find_chains(
       edge: names what the program is the body of.
       carries: in a loop's body, each input that is carried, and the output that it comes from.
     """
-    finder, chains = _Finder(graph, training, check), []
+    finder, chains = _Finder(graph, check), []
     reasons: dict[Step, str] = {}
     taken: set[object] = set()
     for chain in finder.chains(reasons):

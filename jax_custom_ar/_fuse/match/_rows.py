@@ -8,7 +8,7 @@ from jax.extend.core import Var
 from jax_custom_ar._call._row_program import MAX_INSTRUCTIONS
 from jax_custom_ar._fuse.match import _split
 from jax_custom_ar._fuse.match._bundles import Bundle
-from jax_custom_ar._fuse.match._chain import Chain, check_derivative
+from jax_custom_ar._fuse.match._chain import Chain
 from jax_custom_ar._fuse.match._matmuls import stored
 from jax_custom_ar._fuse.match._split import NoSum, sums_columns
 from jax_custom_ar._fuse.match._sums import Addition, check_sum, is_sum, total
@@ -42,6 +42,11 @@ def _may_start(step: Step) -> bool:
     if step.name in MATMULS:
         return is_sum(step) and sums_columns(step)
     return is_sum(step) and (step.name != "reduce_sum" or "psum" in step.params)
+
+
+def may_have_programs(graph: Graph) -> bool:
+    """A derivative would compute a program's values again."""
+    return not graph.program.training
 
 
 def _suits_a_program(value: Var, found: Addition) -> bool:
@@ -122,7 +127,7 @@ class _Finder:
         return None
 
     def with_program(self, value: Var, found: Addition) -> Chain | None:
-        if not _suits_a_program(value, found):
+        if not (may_have_programs(self.graph) and _suits_a_program(value, found)):
             return None
         growth = grow(self.graph, value, self.is_free)
         program = self._rows(growth, Start(value, found.dtype, tuple(v for v, _ in found.others)))
@@ -168,14 +173,12 @@ def find_row_chains(
     graph: Graph,
     others: Sequence[Bundle],
     taken: Collection[Step],
-    training: bool,
     check: Callable[[Chain], object],
 ) -> tuple[list[Chain], dict[Step, str]]:
     """A chain for each sum that is not `taken`, and why the rest are left to XLA.
 
     Args:
       others: the calls that there are already.
-      training: rules out programs, since the derivative would compute their values again.
       check: gives a chain's axes, or None if only XLA will know. Raises `Miss` if it has no call.
     """
     finder, chains, seen = _Finder(graph, others), list[Chain](), set(taken)
@@ -184,7 +187,7 @@ def find_row_chains(
     for step in reversed(graph.program.steps):
         if step in seen or not _may_start(step):
             continue
-        value, found = total(graph, step, not training, finder.is_free)
+        value, found = total(graph, step, not graph.program.training, finder.is_free)
         added = {f"added {i}": other for i, (other, _) in enumerate(found.others)}
         plain = Chain(found.terms, found.dtype, added, (value,))
         if not seen.isdisjoint(plain.sums) or not all(map(finder.is_free, plain.sums)):
@@ -197,11 +200,9 @@ def find_row_chains(
         except Miss as miss:
             reasons |= dict.fromkeys(plain.sums if alone else (), str(miss))
             continue
-        program = None if training else finder.with_program(value, found)
+        program = finder.with_program(value, found)
         for chain in filter(None, (program, plain if alone else None)):
             try:
-                if training:
-                    check_derivative(graph, chain)
                 check(chain)
             except NoSum:
                 break
