@@ -72,7 +72,8 @@ class Splice:
                 placed[call] = call
             if given.isdisjoint(step.outputs):
                 placed.setdefault(step, _whole_arrays.reading_twins(graph, step, self.twins))
-        return graph.program.replace(steps=tuple(placed.values())).pruned()
+        # A step that the call also computes may still have a user, and then reads the call.
+        return graph.program.replace(steps=tuple(placed.values())).in_order().pruned()
 
     def _outputs(
         self, bundle: Bundle, wanted: Callable[[Var], bool]

@@ -130,6 +130,24 @@ class Program:
                 kept.append(step)
         return self.replace(steps=tuple(reversed(kept)))
 
+    def in_order(self) -> "Program":
+        """With each step put off until its inputs are made, and no further."""
+        missing = {var for step in self.steps for var in step.outputs}
+        placed: list[Step] = []
+        waiting: list[Step] = []
+
+        def is_ready(step: Step) -> bool:
+            return missing.isdisjoint(variables(step.inputs))
+
+        for step in self.steps:
+            waiting.append(step)
+            while ready := next(filter(is_ready, waiting), None):
+                waiting.remove(ready)
+                missing.difference_update(ready.outputs)
+                placed.append(ready)
+        assert not waiting, "two steps need each other"
+        return self.replace(steps=tuple(placed))
+
     def used(self) -> set[Var]:
         return {*variables(self.outputs), *(v for s in self.steps for v in variables(s.inputs))}
 

@@ -1,7 +1,7 @@
 """Gives each sum that no named call takes a row program, or else a plain all-reduce."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from jax.extend.core import Var
 
@@ -81,14 +81,14 @@ class _Finder:
     def is_free(self, step: Step) -> bool:
         return step not in self.claimed
 
-    def _anchor(self, made: Iterable[Var], results: Iterable[Var]) -> Var:
-        """The last value that is made before anything else needs a result.
+    def _anchor(self, made: Collection[Var]) -> Var:
+        """The last value that is made before anything else needs one.
 
         A call in its place can read the most, such as the next block's modulation.
         """
         position = self.graph.position
         own = {step: var for var in made if (step := self.graph.maker(var))}
-        others = (step for var in results for step in self.graph.users[var] if step not in own)
+        others = (step for var in made for step in self.graph.users[var] if step not in own)
         needed = (min(position[step], self.claimed.get(step, position[step])) for step in others)
         limit = min(needed, default=len(position))
         return own[max((step for step in own if position[step] < limit), key=position.__getitem__)]
@@ -112,7 +112,7 @@ class _Finder:
         while growth.computes:
             results = growth.stored
             spans = growth.needed_for(results)
-            place = self._anchor(spans, results)
+            place = self._anchor(spans)
             anchor = self.graph.maker(place)
             assert anchor is not None
             if late := self._late(growth, anchor):
