@@ -11,6 +11,7 @@ from jax.extend.core import Var
 
 from jax_custom_ar._fuse import _rotation, _scans, _shard_maps
 from jax_custom_ar._fuse._decide import axes_of, decide
+from jax_custom_ar._fuse._early_or_not import unless_columns_are_split
 from jax_custom_ar._fuse._find import Body, Found, find
 from jax_custom_ar._fuse._findings import Finding, Findings
 from jax_custom_ar._fuse._sharded_norms import with_sharded_norms
@@ -176,8 +177,10 @@ class Rewriter:
             made = variables(c.output for c in moved.carries if c.input in moved.early)
             calls = decide(self._find(moved.body), self._strategy, self._salt).calls
             chains = (chain for bundle in calls for chain in bundle.chains if chain.reduces)
-            if any(not {*made}.isdisjoint(chain.results) for chain in chains):
-                return moved
+            if joined := next((c for c in chains if not {*made}.isdisjoint(c.results)), None):
+                # A head that ends as the model's final norm costs nothing more.
+                doubtful = joined.rows and joined.undecided and not moved.after
+                return unless_columns_are_split(moved, head) if doubtful else moved
         return scan
 
     def _find(self, program: Program, **known: Any) -> Found:

@@ -224,6 +224,26 @@ def test_a_scans_carry_with_a_stream_axis_is_normed_by_the_call_before(way):
     assert "across the scan's carry" in site.reason
 
 
+@pytest.mark.parametrize("columns", [None, "tp"])
+@pytest.mark.parametrize("norm", [rms, centred], ids=["rms", "centred"])
+def test_a_scans_norm_comes_early_only_where_the_partitioner_allows_the_call(norm, columns):
+    def model(dot, a, w, r, g):
+        def layer(r, gain):
+            y = dot(a * (norm(r) * gain @ g)[..., None] / 8, w)
+            y = lax.with_sharding_constraint(y, P("dp", None, columns))
+            return lax.with_sharding_constraint(r + jnp.tanh(y), P("dp", None, columns)), None
+
+        return lax.scan(layer, r, jnp.stack([g, 1 - g, g * g]))[0]
+
+    layer = Layer("auto", model, A, W, (R[0], P("dp", None, columns)), G)
+    with jax.set_mesh(layer.mesh):
+        before, after = both(layer.fn, layer.args)
+        text = compiled(car.fuse(layer.fn), *layer.args).as_text()
+    assert after.total() == before.total()
+    (own_norm,) = re.findall(r" rsqrt\(.*", text)  # A row program divides by the root.
+    assert ("while/body" in own_norm) == bool(columns)
+
+
 @pytest.mark.parametrize("way", ["auto", "explicit"])
 def test_a_table_with_two_indices_and_its_base_share_an_exchange(way):
     def embedding(dot, table, tables, up, tokens):
