@@ -135,10 +135,11 @@ def _ours(instruction: Instruction) -> dict[str, Any] | None:
     if not described or described[3] in ("none", "start"):
         return None
     operation, world = BY_HALVES[field(text, "halves")], int(field(text, "world"))
+    named = not field(text, "results").startswith(("sum", "out"))
     kernel = Kernel(
         exchange=described[3],
         group=field(text, "group"),
-        has_epilogue=not field(text, "results").startswith(("sum", "out")),
+        has_epilogue=named or bool(field(text, "row_program")),
         has_owners=field(text, "shard_residual") == "1",
     )
     results = (_result(instruction, described[2], operation, world),)
