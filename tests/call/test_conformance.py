@@ -112,7 +112,7 @@ def test_plain_options_on_one_device_or_sharded(ranks, case):
     cases.check(case, ranks)
 
 
-# What has kernels of its own, with each dtype of parameters that they take.
+# The options of common models, with each dtype of parameters.
 MODEL_OPTIONS = (
     {"weight": "f32"},
     {"weight": "f32", "quant": "fp8", "weight_offset": 1.0, "round_before_weight": True},
@@ -148,8 +148,9 @@ MODEL_OPTIONS = (
     ),
     everywhere=23,
     sanitized=17,
+    emulated=5,
 )
-def test_options_with_kernels_of_their_own(ranks, case):
+def test_the_options_of_models_in_each_shape_of_kernel(ranks, case):
     cases.check(case, ranks)
 
 

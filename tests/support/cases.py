@@ -372,14 +372,18 @@ def on(via, **options):
     return Case(via, **{"world": {"local": 1, "fp8_wire_islands": 4}.get(via, 2)} | options)
 
 
-def each(listed, everywhere=0, sanitized=0):
-    """Parametrises `case`. One case in `everywhere` runs in all ways; `sanitized` is alike."""
+def each(listed, everywhere=0, sanitized=0, emulated=1):
+    """Parametrises `case`. One case in `everywhere` runs in all ways; `sanitized` is alike.
+
+    Of the others that need kernels, a GPU runs all and the emulator one in `emulated`.
+    """
     params = []
     for index, case in enumerate(dict.fromkeys(c for c in listed if c.is_valid())):
         marks = [] if everywhere and index % everywhere == 0 else [pytest.mark.exhaustive]
         # These steer a kernel's shape, and plain JAX has none.
         if marks and (case.multiprocessors or case.workspace_bytes):
-            marks.append(pytest.mark.needs(kernels=("emulated", "cuda")))
+            kernels = "cuda" if index % emulated else ("emulated", "cuda")
+            marks.append(pytest.mark.needs(kernels=kernels))
         params.append(
             case.param(*marks, *[pytest.mark.sanitize] * (sanitized and index % sanitized == 0))
         )
