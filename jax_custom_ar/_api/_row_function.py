@@ -13,6 +13,7 @@ from jax_custom_ar._call._arguments import Arrays, Shape
 from jax_custom_ar._call._call import Call
 from jax_custom_ar._call._row_call import RowCall
 from jax_custom_ar._call._row_program import FLOAT_TYPES
+from jax_custom_ar._call._source import PLAIN
 from jax_custom_ar._ir._graph import Graph, dtype, shape
 from jax_custom_ar._ir._program import Program, Step, from_jaxpr
 from jax_custom_ar._ir._row_growth import grow
@@ -53,12 +54,14 @@ class Traced:
       rows: what of it runs in the kernel, if anything does.
       rest: gives the operands of that, and then the function's results that ignore the rows.
       places: for each of the function's results, its index among those of `rows`, or else None.
+      frame: the shape in which the call should take the rows, if the function has a finer one.
     """
 
     jaxpr: Any
     rows: Rows | None = None
     rest: Program | None = None
     places: tuple[int | None, ...] = ()
+    frame: Shape | None = None
 
     @classmethod
     def of(cls, name: str, jaxpr: Any) -> "Traced":
@@ -86,7 +89,9 @@ class Traced:
         others = (v for v, place in zip(program.outputs, places, strict=True) if place is None)
         outputs = (*(operand.value for operand in rows.operands), *others)
         rest = program.replace(inputs=program.inputs[:-1], outputs=outputs).pruned()
-        return dataclasses.replace(traced, rows=rows, rest=rest, places=places)
+        frame = growth.finest_frame
+        keeps_shape = frame == aval.shape or any(aval.sharding.spec)
+        return cls(jaxpr, rows, rest, places, None if keeps_shape else frame)
 
     def plainly(self, consts: Sequence[Any], rows: jax.Array) -> list[Any]:
         return jax.core.eval_jaxpr(self.jaxpr.jaxpr, consts, rows)
@@ -97,6 +102,8 @@ class Traced:
         """The function's results, in these shapes."""
         assert self.rows and self.rest
         found, count = run(self.rest, *consts), len(self.rows.operands)
+        if self.frame and call.source == PLAIN and not (call.collective and call.ranks.dimension):
+            operands = {"x": operands["x"].reshape(-1, *self.frame[1:])}
         inputs = self.rows.inputs(found[:count], call.frame(operands))
         made, others = [*_row_call.bind(call, operands | inputs).values()], iter(found[count:])
         pairs = zip(self.places, shapes, strict=True)

@@ -6,8 +6,9 @@ from collections.abc import Callable, Collection
 
 from jax.extend.core import Var
 
+from jax_custom_ar._call._arguments import Shape
 from jax_custom_ar._ir import _row_steps
-from jax_custom_ar._ir._graph import Graph, Miss
+from jax_custom_ar._ir._graph import Graph, Miss, shape
 from jax_custom_ar._ir._program import Step, Value, variables
 
 
@@ -44,6 +45,13 @@ class Growth:
         own = {step for step in self.steps if _row_steps.is_free_to_read(step)}
         firsts = {*variables(self.graph.behind(var, own.__contains__) for var in self.results)}
         return [var for var in self.spans if var in firsts]
+
+    @property
+    def finest_frame(self) -> Shape:
+        """Of the shapes that the rows take, the one that lets the most operands stay small."""
+        first, *others = (shape(var) for var, span in self.spans.items() if span == 1)
+        frames = first, *(sizes for sizes in others if sizes[-1:] == first[-1:])
+        return max(frames, key=lambda sizes: sum(n > 1 for n in sizes))
 
     @property
     def computes(self) -> bool:

@@ -11,6 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_custom_ar as car
+from tests.support.lowering import custom_calls
 from tests.support.row_functions import rms
 from tests.support.unfused import (
     AXIS,
@@ -179,6 +180,26 @@ def test_operands_follow_a_reshape_of_the_rows():
     x, operands = normal(0, 4, 2, 6, H), (normal(1, 3), normal(2, 4, 1, 8))
     fn = on_mesh(lambda x, *rest: car.all_reduce(x, AXIS, then=lambda y: then(y, *rest)))
     assert_close(run(fn, x, *operands), then(x.sum(0), *operands))
+
+
+@pytest.mark.parametrize("half", ["both", "scatter", "gather"])
+def test_an_operand_of_each_image_is_not_spread_over_flat_rows(half):
+    def call(x, gate):
+        def gated(y):
+            return (y.reshape(3, -1, H) * gate).reshape(y.shape)
+
+        if half == "gather":
+            return car.all_gather(x, AXIS, tiled=True, first=gated, to="invarying")
+        if half == "scatter":
+            return whole(car.reduce_scatter(x, AXIS, tiled=True, then=gated))
+        return car.all_reduce(x, AXIS, then=gated)
+
+    x, gate = normal(0, 4, 24, H), normal(1, 3, 1, H)
+    (ours,) = custom_calls(cuda_text(on_mesh(call), x, gate))
+    assert ours.attributes["repeats"] == ("2" if half == "scatter" else "8")
+    rows = x if half == "gather" else x.sum(0)
+    wanted = rows.reshape(1 if half == "both" else 4, 3, -1, H) * gate
+    assert_close(run(on_mesh(call), x, gate), wanted.reshape(-1, H))
 
 
 def test_an_all_gather_leaves_integers_to_xla():

@@ -134,10 +134,7 @@ class _Finder:
         if program is None:
             return None
         rows, place = program
-        # The shape with the most dimensions lets the most operands stay as small as they are.
-        whole = (shape(var) for var, span in growth.spans.items() if span == 1)
-        frames = [sizes for sizes in whole if sizes[-1:] == shape(value)[-1:]]
-        frame = frames[0] if found.terms[0].scatters else max(frames, key=_long_dimensions)
+        frame = shape(value) if found.terms[0].scatters else growth.finest_frame
         operands = dict(zip(rows.program.inputs, (o.value for o in rows.operands), strict=True))
         ends = (
             f"the call ends at {step.eqn.primitive.name}: {reason}"
@@ -157,10 +154,6 @@ class _Finder:
             place=place,
             notes=notes,
         )
-
-
-def _long_dimensions(sizes: Sequence[int]) -> int:
-    return sum(n > 1 for n in sizes)
 
 
 def _looks_row_wise(step: Step) -> bool:
