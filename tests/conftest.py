@@ -88,18 +88,7 @@ def pytest_addoption(parser):
     )
     group.addoption("--quick", action="store_true", help="run a fixed sample of the tests")
     group.addoption("--no-skips", action="store_true", help="fail any test that is skipped")
-    group.addoption("--keep-programs", action="store_true", help="never unload compiled code")
     group.addoption("--outcomes", metavar="FILE", help="append a JSON line as tests start and end")
-
-
-def _keep_programs():
-    kept, compile_and_load = [], compiler.backend_compile_and_load
-
-    def keeping(*arguments, **keywords):
-        kept.append(compile_and_load(*arguments, **keywords))
-        return kept[-1]
-
-    compiler.backend_compile_and_load = keeping
 
 
 def pytest_configure(config):
@@ -125,8 +114,6 @@ def pytest_configure(config):
         from tests import emulator
 
         emulator.install()
-    if config.option.keep_programs:
-        _keep_programs()
     if config.option.outcomes and not hasattr(config, "workerinput"):
         config.pluginmanager.register(Outcomes(config.option.outcomes))
 

@@ -92,17 +92,17 @@ def sanitizer_job(tool):
     wrapper = (program, "--tool", tool, "--error-exitcode", "86", "--print-limit", "30")
     # XLA probes the driver with calls that fail, and its pool would hide the ends of its buffers.
     wrapper += ("--report-api-errors", "no")
+    # The tool crashes, under plain JAX too, if it follows the assemblers that XLA starts.
+    wrapper += ("--target-processes", "application-only")
     # XLA's autotuner compares buffers that it has not fully written, which initcheck reports.
     flags = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_autotune_level=0".strip()
     if tool == "initcheck":
-        # It takes the counter of any XLA loop for unwritten, even in a bare `lax.map`.
+        # It takes XLA's constants for unwritten, and so the counter of even a bare `fori_loop`.
         wrapper += ("--suppressions", str(launch.ROOT / "tests/data/initcheck_suppressions.xml"))
         # In a CUDA graph it checks a copy's source before the kernels that write that have run.
         flags += " --xla_gpu_enable_command_buffer="
     variables = {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform", "XLA_FLAGS": flags}
-    # The tool itself crashes, even under plain JAX, when XLA unloads a module that it has just run.
-    arguments = ("-m", "sanitize", "--keep-programs")
-    return _on_gpu(tool, tool, "vmap", *arguments, wrapper=wrapper, variables=variables)
+    return _on_gpu(tool, tool, "vmap", "-m", "sanitize", wrapper=wrapper, variables=variables)
 
 
 def read_outcomes(path):

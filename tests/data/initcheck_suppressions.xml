@@ -10,4 +10,12 @@
       <func>loop_add_fusion</func>
     </where>
   </record>
+  <record>
+    <kind>InitcheckApiError</kind>
+    <level>Error</level>
+    <what>
+      <text>Host API uninitialized memory access</text>
+      <accessSize>4</accessSize>
+    </what>
+  </record>
 </ComputeSanitizerOutput>
