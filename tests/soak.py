@@ -36,6 +36,14 @@ def memory_in_use():
     }
 
 
+def draw_for(route, rng, most_elements):
+    """The pipelined exchange takes only rows of whole words, and none of the longest."""
+    while True:
+        draw = Draw.random(rng, route.strategy, route.sharded, most_elements)
+        if route.exchange != "pipelined" or (draw.shape[1] % 8 == 0 and draw.shape[1] <= 4096):
+            return draw
+
+
 def soak(group, calls, seed=0, programs=10, rounds=4, repeats=8, most_elements=1 << 18):
     """Makes at least `calls` calls, and returns a summary. All ranks draw the same ones."""
     rng, own_rng = random.Random(seed), random.Random(seed + 1 + jax.process_index())
@@ -46,7 +54,7 @@ def soak(group, calls, seed=0, programs=10, rounds=4, repeats=8, most_elements=1
         mix = routes.mixes(group)[index % 2]
         first = mix.pop(index // 2 % len(mix))
         mix = [first, *rng.sample(mix, len(mix))]
-        draws = [Draw.random(rng, r.strategy, r.sharded, most_elements) for r in mix]
+        draws = [draw_for(route, rng, most_elements) for route in mix]
         draws += Draw.overlapping(rng, most_elements)
         fn = program_of(draws, rounds, repeats)
         lowered.append(routes.lower_for(group, mix, fn, (state, ()), donate_argnums=0))

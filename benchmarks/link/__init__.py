@@ -6,6 +6,7 @@ out are equal too. Skew between ranks and the switch are left out.
 """
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 from unittest import mock
@@ -20,8 +21,10 @@ from jax_custom_ar._base import _native
 from jax_custom_ar._measure.ranks import AXIS, Ranks
 from jax_custom_ar._peers import _driver, _setup
 from jax_custom_ar._peers._peer_memory import Geometry, Workspace
+from jax_custom_ar._peers._places import Target
 from jax_custom_ar._planner._groups import Groups
-from jax_custom_ar._planner._route import DEFAULT_WORKSPACE_BYTES
+from jax_custom_ar._planner._route import Place
+from jax_custom_ar._planner._strategies import DEFAULT_WORKSPACE_BYTES
 
 __all__ = ["Link", "MirroredRanks", "mirrored"]
 
@@ -75,7 +78,7 @@ def mirrored(
     A process keeps the kernels that it has loaded and the programs that it has traced, so it can
     simulate only one group, and can run no real one.
     """
-    compiler, real_size = _native.compiler, jax.lax.axis_size
+    compiler, real_size, real_place = _native.compiler, jax.lax.axis_size, Target.place
     _native.use_compiler(type(compiler)(with_link(compiler.headers, link)))
     mesh = Mesh(np.array(jax.devices()[:1]), (AXIS,))
     node = car.Topology(world, "nvswitch", card=mesh.devices[0].device_kind)
@@ -84,9 +87,13 @@ def mirrored(
         size = real_size(name)
         return world if name == AXIS else size
 
+    def place(*arguments: Any) -> Place:
+        return dataclasses.replace(real_place(*arguments), multiprocessors=multiprocessors)
+
     with (
         _workspace(mesh, world, multiprocessors, timeout) as workspace,
         mock.patch.object(jax.lax, "axis_size", axis_size),
+        mock.patch.object(Target, "place", place),
         car.declare_topology(node),
     ):
 

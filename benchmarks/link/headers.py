@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from jax_custom_ar._planner._route import DEFAULT_WORKSPACE_BYTES
+from jax_custom_ar._planner._strategies import DEFAULT_WORKSPACE_BYTES
 
 _LINK = "device/transport/link.cuh"
 _POLL = {"ptx::load_relaxed_if(": "link_.paced.poll(link_.peers(), "}
@@ -38,6 +38,14 @@ _PATCHES = {
         "void publish(int slot) {": "... link_.paced.gathered_bytes = kRecordBytes;",
         **_POLL,
     },
+    "device/transport/rings.cuh": {
+        "link_.distance(after(between))": "link_.distance(0)",
+        "link_.flag(after(between), rank_)": "link_.flag(0, before(between))",
+        "link_.acquire_headers();": "... PacedSteps paced(rows);",
+        "ptx::any_with_signaller(link_.failed());": (
+            "paced.await(); ... paced.start(link_.peers(), step);"
+        ),
+    },
 }
 # These lay their messages out in other ways, or read remotely.
 _NOT_CARRIED = (
@@ -68,7 +76,8 @@ def with_link(headers: Mapping[str, str], link: Link) -> dict[str, str]:
         "WORKSPACE_BYTES": DEFAULT_WORKSPACE_BYTES,
     }
     paced = "".join(f"#define PACED_{name} {value}ull\n" for name, value in constants.items())
-    paced += Path(__file__).with_name("paced.cuh").read_text()
+    for name in ("paced.cuh", "paced_steps.cuh"):
+        paced += Path(__file__).with_name(name).read_text()
     patched = dict(headers)
     for name, patches in _PATCHES.items():
         for old, new in patches.items():

@@ -10,6 +10,8 @@
 namespace car {
 
 class Paced {
+  friend class PacedSteps;
+
  public:
   // Between the slots that owners send to every rank.
   uint32_t gathered_bytes = kSpec.row_bytes;

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "shared/workspace_layout.h"
+
 namespace car::binding {
 
 Collective::Collective(AttributeReader& read, Roles& roles) {
@@ -16,6 +18,7 @@ Collective::Collective(AttributeReader& read, Roles& roles) {
   static constexpr const char* kHalfNames[] = {"both", "scatter", "gather"};
   halves_ = Halves(read.choice({.name = "halves", .names = kHalfNames}));
   run_rows_ = read.integer({.name = "run_rows", .otherwise = 0, .most = INT32_MAX});
+  multiprocessors_ = read.integer({.name = "multiprocessors", .otherwise = 0, .most = kMaxBlocks});
   partition_ = roles.operand("partition");
   ticket_ = starts() ? roles.result("ticket") : roles.operand("ticket");
 }
@@ -40,6 +43,7 @@ void Collective::check() const {
 void Collective::bind(const Buffers& buffers, Call& call) const {
   call.exchange = plan_.exchange;
   call.ranks = plan_.ranks;
+  call.multiprocessors = multiprocessors_;
   call.spec.halves = halves_;
   call.params.run_rows = run_rows_;
   if (halves_ != Halves::kBoth) {

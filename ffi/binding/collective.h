@@ -21,7 +21,8 @@ class Collective {
   Plan plan_;
   uint32_t second_island_;  // a bit for each of its ranks
   Halves halves_;
-  uint32_t run_rows_;  // 0 is a rank's whole share
+  uint32_t run_rows_;    // 0 is a rank's whole share
+  int multiprocessors_;  // 0 is all that the group may take
   Role partition_, ticket_;
 };
 

@@ -34,8 +34,9 @@ constexpr bool kExperts = kSpec.source != SourceKind::kPlain;
 // Two ranks take one-shot at every size, and its polls leave them the most registers.
 constexpr bool kTwoRanks = kSpec.one_shot && kWorld == 2;
 // A short epilogue behind a lossless exchange also has registers to spare.
-constexpr bool kLightExchange = (kSpec.one_shot || kSpec.lean || kSpec.multicast) &&
-                                kSpec.is_light() && !kRagged && !CAR_SPILLED;
+constexpr bool kLightExchange =
+    (kSpec.one_shot || kSpec.lean || kSpec.multicast || kSpec.pipelined()) && kSpec.is_light() &&
+    !kRagged && !CAR_SPILLED;
 // Blocks that wait for no peer need not all be resident.
 constexpr int kResidentBlocks = CAR_SPILLED && kWorld == 1 ? 1 : kSpec.resident / kThreads;
 

@@ -2,13 +2,14 @@
 // the device code on CPU threads.
 #pragma once
 
-#include "device/word.cuh"
+#include "device/config.cuh"
 
 #define CAR_DEVICE __device__ __forceinline__
 #define CAR_COLD static __device__ __noinline__
-#define CAR_KERNEL(name, Parameters)       \
-  extern "C" __global__ __launch_bounds__( \
-      kSpec.threads, kResidentBlocks) void name(const __grid_constant__ Parameters p)
+#define CAR_KERNEL(name, Parameters)           \
+  extern "C" __global__ __launch_bounds__(     \
+      kSpec.block_threads() * kSpec.bundled(), \
+      kResidentBlocks / kSpec.bundled()) void name(const __grid_constant__ Parameters p)
 #define CAR_UNROLL _Pragma("unroll")
 #define CAR_NO_UNROLL _Pragma("unroll 1")
 
@@ -32,22 +33,25 @@ constexpr bool kHopper = true;
 constexpr bool kHopper = false;
 #endif
 
-// Where a thread is.
+// Where a thread is. Blocks that must share a multiprocessor are launched as the rows of one, and
+// nothing outside this file can tell.
+
+CAR_DEVICE uint32_t in_bundle() { return kSpec.bundled() > 1 ? threadIdx.y : 0; }
 
 CAR_DEVICE uint32_t thread() { return threadIdx.x; }
-CAR_DEVICE uint32_t block() { return blockIdx.x; }
-CAR_DEVICE uint32_t blocks() { return gridDim.x; }
+CAR_DEVICE uint32_t block() { return blockIdx.x * kSpec.bundled() + in_bundle(); }
+CAR_DEVICE uint32_t blocks() { return gridDim.x * kSpec.bundled(); }
 CAR_DEVICE uint32_t grid_row() { return blockIdx.y; }
 
 template <class Memory>
 CAR_DEVICE Memory& block_memory() {
-  __shared__ Memory memory;
-  return memory;
+  __shared__ Memory memory[kSpec.bundled()];
+  return memory[in_bundle()];
 }
 
 CAR_DEVICE float* dynamic_block_memory() {
   extern __shared__ float4 dynamic[];
-  return reinterpret_cast<float*>(dynamic);
+  return reinterpret_cast<float*>(dynamic + in_bundle() * kSpec.depth * kThreads * K);
 }
 
 // Has a value computed here and kept. Left alone, the compiler computes addresses again at each
@@ -165,8 +169,34 @@ CAR_DEVICE uint32_t from_partner(uint32_t v, int xor_) {
 CAR_DEVICE uint32_t largest_in_warp(uint32_t v) { return __reduce_max_sync(kAllLanes, v); }
 CAR_DEVICE bool any_lane(bool condition) { return __any_sync(kAllLanes, condition); }
 CAR_DEVICE void sync_warp() { __syncwarp(); }
-CAR_DEVICE void sync_block() { __syncthreads(); }
-CAR_DEVICE bool any_thread(bool condition) { return __syncthreads_or(condition); }
+
+template <int kBarrier, int kCount>
+CAR_DEVICE bool any_at_barrier(bool condition) {
+  uint32_t any;
+  asm volatile(
+      "{ .reg .pred own, any; setp.ne.u32 own, %1, 0; barrier.red.or.pred any, %2, %3, own;"
+      "  selp.u32 %0, 1, 0, any; }"
+      : "=r"(any)
+      : "r"(int(condition)), "r"(2 * in_bundle() + kBarrier), "n"(kCount)
+      : "memory");
+  return any;
+}
+
+// The first two leave out a pipeline's signaller.
+CAR_DEVICE void sync_block() {
+  if constexpr (kSpec.pipelined())
+    asm volatile("bar.sync %0, %1;" ::"r"(2 * in_bundle()), "n"(kThreads) : "memory");
+  if constexpr (!kSpec.pipelined()) __syncthreads();
+}
+
+CAR_DEVICE bool any_thread(bool condition) {
+  if constexpr (kSpec.pipelined()) return any_at_barrier<0, kSpec.threads>(condition);
+  return __syncthreads_or(condition);
+}
+
+CAR_DEVICE bool any_with_signaller(bool condition) {
+  return any_at_barrier<1, kSpec.block_threads()>(condition);
+}
 
 // Memory. Accesses keep their order, so a load is in flight from where it is written, and they take
 // their mask as a predicate: a branch around each would double the length of a short kernel.

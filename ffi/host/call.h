@@ -34,8 +34,9 @@ struct Call {
   Spec spec{.world = 1};
   const Exchange* exchange = nullptr;
   int64_t elements = 0;
-  int64_t columns = 0;  // 0 for a flat array, which is cut into rows wherever suits the kernel
-  int ranks = 1;        // in this launch
+  int64_t columns = 0;      // 0 for a flat array, which is cut into rows wherever suits the kernel
+  int ranks = 1;            // in this launch
+  int multiprocessors = 0;  // its budget, or 0 for all that its group may take
   int scratch_rows = 0;
   uint64_t identity = 0;     // whatever else ranks must agree on, such as the shape
   std::string_view program;  // tells the call's program from others

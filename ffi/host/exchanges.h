@@ -26,6 +26,7 @@ struct Exchange {
 
   bool owners = false;          // one rank adds a slot's rows, and ranks take turns
   bool owners_by_warp = false;  // in its lean kernels, a slot's parts may have different ones
+  bool pipelined = false;       // rows go through rings, and a call that cannot is a two_shot
   bool fp8_wire = false;        // rows travel as FP8 packets
   bool low_latency = false;     // it has kernels for a few rows, which get thinner blocks
   bool squares = false;         // a slot is a row of a leaf, and only its sum of squares travels

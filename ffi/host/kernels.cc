@@ -74,6 +74,8 @@ std::string Kernel::source() const {
   if (!algorithm.type.empty()) {
     text += "#include \"device/exchange/" + std::string(algorithm.file) + ".cuh\"\n";
     body += "<" + std::string(algorithm.type) + (program ? ", RowEpilogue>" : ">");
+  } else if (program) {
+    body += "<RowEpilogue>";
   }
   if (program) text += program->source(spec);
   const std::string parameters = spec.box_rows                ? "MatmulParams"

@@ -36,6 +36,7 @@ void set_rows(Call& call, const Limits& limits) {
   p.last_columns = call.elements - (rows - 1) * columns;
   p.shard_rows = ceil_div(rows, call.spec.world);
   if (!p.run_rows) p.run_rows = p.shard_rows;
+  call.spec.in_runs = p.run_rows != p.shard_rows;
   p.scale_rows = call.spec.halves == Halves::kScatter ? p.shard_rows : rows;
 }
 
@@ -67,12 +68,28 @@ void complete_spec(Call& call) {
   s.multicast = call.exchange->multicast;
   s.islands = call.exchange->islands;
   s.paired = call.exchange->paired;
+  s.sharded = call.exchange->sharded;
 }
 
 std::string_view skeleton_of(const Call& call) {
   if (call.exchange->squares) return "sharded_norm";
+  if (call.exchange->pipelined) return "pipeline";
   if (call.exchange->name == "start") return "start";
   return call.spec.backward ? "backward" : call.leaves.empty() ? "forward" : "leaves";
+}
+
+Limits within_budget(Limits limits, const Call& call) {
+  if (call.multiprocessors) {
+    limits.multiprocessors = std::min(limits.multiprocessors, call.multiprocessors);
+  }
+  return limits;
+}
+
+// A call may meet a smaller workspace than it was planned for. Two-shot gives the same bits.
+bool lacks_a_pipeline(Call call, const Limits& limits) {
+  complete_spec(call);
+  set_rows(call, limits);
+  return !fit_call(call, limits, std::nullopt).teams;
 }
 
 }  // namespace
@@ -90,9 +107,14 @@ Islands islands_of(int world, uint32_t second_island) {
   return islands;
 }
 
-Launch::Launch(Call call, const Limits& limits, std::optional<Shape> shape)
-    : first_(call.first, call.spec.dtype, limits, false),
-      next_(call.next, call.spec.dtype, limits, true) {
+Launch::Launch(Call call, const Limits& whole, std::optional<Shape> shape)
+    : first_(call.first, call.spec.dtype, whole, false),
+      next_(call.next, call.spec.dtype, whole, true) {
+  if (call.exchange->pipelined && lacks_a_pipeline(call, whole)) {
+    call.exchange = &exchange_named("two_shot", call.exchange->sharded);
+    call.multiprocessors = 0;
+  }
+  const Limits limits = within_budget(whole, call);
   complete_spec(call);
   call.leaves.empty() ? set_rows(call, limits) : set_leaves(call, limits);
   const Fit chosen = fit_call(call, limits, shape);
@@ -107,25 +129,28 @@ Launch::Launch(Call call, const Limits& limits, std::optional<Shape> shape)
   s.cluster = chosen.cluster;
   s.lanes = chosen.lanes;
   s.resident = chosen.resident;
+  s.depth = chosen.depth;
+  s.step = chosen.step;
+  s.bundle = chosen.bundle;
   s.lean = call.exchange->owners_by_warp && s.rows == Rows::kMany && s.source == SourceKind::kPlain;
   if (s.rows != Rows::kGeneral && !is_aligned(p)) {
     throw std::invalid_argument("a buffer does not start at a multiple of 16 bytes");
   }
   p.between_matmuls = limits.dependent_launch && first_ && next_;
   if (chosen.lanes) teams_per_block_ = chosen.threads / chosen.lanes;
-  slots_per_row_ = call.exchange->sharded ? s.world : 1;
+  slots_per_row_ = s.sharded || s.pipelined() ? s.world : 1;
   slots_ = round_up(int64_t(p.total_rows), slots_per_row_);
   const int vectors = ceil_div(s.columns, s.values_per_word());
   cut_into_pieces(call, call.exchange->squares ? 1 : round_up(vectors, s.vectors * int(kWarp)));
 
-  int teams = std::min<int64_t>(chosen.teams, piece_slots_);
+  int teams = std::min<int64_t>(chosen.teams, piece_slots_ / (s.pipelined() ? s.world : 1));
   p.owners_by_warp = s.lean && piece_slots_ <= int64_t(kMostTurnsByWarp) * teams;
   if (call.exchange->owners && !p.owners_by_warp && teams < piece_slots_) {
     // Then each team's rows take their owners in turn, and every team has as much to add.
     while (std::gcd(teams, s.world) != 1) --teams;
   }
   grid_ = {
-      .blocks = ceil_div(teams, teams_per_block_) * chosen.cluster,
+      .blocks = round_up(ceil_div(teams, teams_per_block_) * chosen.cluster, s.bundled()),
       .ranks = call.ranks,
       .dependent_launch = limits.dependent_launch,
       .beside_matmul = bool(first_),
@@ -183,8 +208,9 @@ void Launch::cut_into_pieces(const Call& call, int row_vectors) {
   Peers& peers = params_.peers;
   Spec& s = kernel_.spec;
   const Exchange& exchange = *call.exchange;
-  const int64_t unit = exchange.owners ? s.world : 1;
-  int64_t most = kLocalPieceRows;
+  const int64_t unit = exchange.owners || exchange.pipelined ? s.world : 1;
+  // A flag counts a pipeline's steps.
+  int64_t most = exchange.pipelined ? unit << (kFlagEpochShift - 1) : kLocalPieceRows;
   if (!exchange.local) {
     peers.lamport_bytes = lamport_bytes(peers.workspace_bytes);
     peers.staging_bytes = staging_bytes(peers.workspace_bytes);
@@ -254,6 +280,7 @@ void Launch::launch_pieces(Params& p, void* stream) const {
     p.rows = std::min<int64_t>(piece_slots_, slots_ - first);
     grid.blocks = std::min<int64_t>(grid_.blocks,
                                     ceil_div(int64_t(p.rows), teams_per_block_) * spec().cluster);
+    grid.blocks = round_up(grid.blocks, spec().bundled());
     p.peers.epoch_share = p.pair.epoch_share = (1 << kEpochShift) / grid.blocks;
     p.peers.epoch_remainder = p.pair.epoch_remainder = (1 << kEpochShift) % grid.blocks;
     const bool last = first + piece_slots_ >= slots_ && !next_ && !totals_;

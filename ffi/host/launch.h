@@ -47,7 +47,7 @@ class Launch {
   int64_t slots_ = 0;
   int piece_slots_ = 0;
   int teams_per_block_ = 1;  // more for narrow rows
-  int slots_per_row_ = 1;    // W with a sharded residual, where `first_row` counts rows of a share
+  int slots_per_row_ = 1;    // W if rows are shared out, where `first_row` counts rows of a share
 };
 
 // `second_island` has a bit for each of its ranks.

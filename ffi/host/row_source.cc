@@ -35,7 +35,12 @@ class Writer {
       line("Input<" + type_of(input) + ", " + to_string(input.number) + ", " +
            to_string(input.place) + "> " + input_of(input) + ";");
     }
-    line("public:\nusing RowFrame::RowFrame;\nCAR_DEVICE void prefetch() {");
+    line("public:\nusing RowFrame::RowFrame;");
+    line("CAR_DEVICE static void warm(const Params& p, uint32_t row) {");
+    for (const Instruction& input : program_.inputs()) {
+      line("decltype(" + input_of(input) + ")::warm(p, row);");
+    }
+    line("}\nCAR_DEVICE void prefetch() {");
     for (const Instruction& input : program_.inputs()) line("load_early(" + input_of(input) + ");");
     line("}\ntemplate <class SumOf, class Meanwhile, class Exchange>");
     line("CAR_DEVICE void run(SumOf sum_of, Meanwhile meanwhile, const Exchange& exchange) {");

@@ -70,7 +70,7 @@ Function load(const std::string& image, const std::string& name, const Spec& spe
   // Under lazy loading, this is what brings the code to the GPU.
   check(CAR_DRIVER(cuModuleGetFunction)(&function, module, name.c_str()), "loading the kernel");
   check(CAR_DRIVER(cuFuncSetAttribute)(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                                       shared_bytes(spec)),
+                                       shared_bytes(spec) * spec.bundled()),
         "reserving shared memory");
   return function;
 }
@@ -78,13 +78,13 @@ Function load(const std::string& image, const std::string& name, const Spec& spe
 void launch(Function function, const Spec& spec, const Grid& grid, const void* params,
             void* stream) {
   CUlaunchAttribute attributes[3] = {};
-  CUlaunchConfig config = {.gridDimX = unsigned(grid.blocks),
+  CUlaunchConfig config = {.gridDimX = unsigned(grid.blocks / spec.bundled()),
                            .gridDimY = unsigned(grid.ranks),
                            .gridDimZ = 1,
-                           .blockDimX = unsigned(spec.threads),
-                           .blockDimY = 1,
+                           .blockDimX = unsigned(spec.block_threads()),
+                           .blockDimY = unsigned(spec.bundled()),
                            .blockDimZ = 1,
-                           .sharedMemBytes = unsigned(shared_bytes(spec)),
+                           .sharedMemBytes = unsigned(shared_bytes(spec) * spec.bundled()),
                            .hStream = static_cast<CUstream>(stream),
                            .attrs = attributes};
   auto add = [&](CUlaunchAttributeID id) -> CUlaunchAttributeValue& {

@@ -4,6 +4,7 @@
 #include <array>
 #include <bit>
 
+#include "shared/pipeline.h"
 #include "shared/workspace_layout.h"
 
 namespace car {
@@ -39,6 +40,14 @@ constexpr int kThinNarrowWarps = 32;
 constexpr int kStreamRows = 7;
 // Every supported multiprocessor holds this many blocks.
 constexpr int kMostBackwardBlocks = 16;
+// A pipeline's reads, which fit the shared memory of every supported GPU.
+constexpr int kPipelineBytes = 96 << 10, kMostDepth = 6;
+// Two teams each must leave room in the workspace for so many multiprocessors.
+constexpr int kFewestPairedPipelines = 20;
+// A multiprocessor's step. Less needs less of the workspace, and more hides a longer signal.
+constexpr int kStepRows = 8, kStepBytes = 128 << 10;
+// Narrow rows need several blocks to fill a multiprocessor.
+constexpr int kMostPipelinesEach = 4;
 // A flat array's rows are halved until each multiprocessor has this many,
 constexpr int kFlatRowsEach = 2;
 // but not below a vector for each thread of a block that does not queue.
@@ -130,6 +139,22 @@ class Chooser {
     return f;
   }
 
+  Fit pipeline() const {
+    const bool takes = has_whole_words(call_) && spec_.scale_scope() != ScaleScope::kAny &&
+                       !experts() && !call_.first.rows && !call_.next.rows;
+    const int row_vectors = spec_.columns / call_.values_per_word();
+    if (!takes || row_vectors > kGeneralVectors) return {};
+    // A team alternates between computing and storing, so a second one fills the gaps. Two of the
+    // longest rows fit a multiprocessor only with four vectors a thread.
+    const bool computes = spec_.norm || spec_.program;
+    if (row_vectors > kGeneralVectors / 2 && computes && spec_.is_light() && !spec_.subtract_mean) {
+      const Fit paired = pipeline_of(row_vectors, kMostVectors);
+      if (paired.teams >= 2 * std::min(limits_.multiprocessors, kFewestPairedPipelines))
+        return paired;
+    }
+    return pipeline_of(row_vectors, 2);
+  }
+
   Fit leaves() const {
     if (!call_.exchange->squares) return fit({usual_vectors(call_), 1}, Rows::kLeaves);
     // A warp takes a row, and the warps spread over all multiprocessors.
@@ -148,6 +173,27 @@ class Chooser {
   bool local() const { return call_.exchange->local; }
   bool experts() const { return spec_.source != SourceKind::kPlain; }
   bool streams() const { return p_.total_rows >= int64_t(kStreamRows) * limits_.multiprocessors; }
+
+  Fit pipeline_of(int row_vectors, int vectors) const {
+    Spec s = spec_;
+    s.vectors = vectors;
+    s.threads = round_up(ceil_div(row_vectors, vectors), kWarpThreads);
+    int bundle = std::min(kMostThreads / s.threads, kMostPipelinesEach);
+    const int bytes = bundle * s.threads * vectors * kWordBytes;
+    s.depth = std::min(kPipelineBytes / bytes, kMostDepth);
+    s.step = std::max(1, std::min(kStepRows, kStepBytes / bytes) / s.world);
+    const int64_t room = 2 * int64_t(staging_bytes(p_.peers.workspace_bytes));
+    const int64_t most = std::min<int64_t>({limits_.multiprocessors * bundle, kMaxFlags / s.world,
+                                            kMaxBlocks, room / Pipeline(s).block_bytes()});
+    bundle = std::clamp<int64_t>(most, 1, bundle);
+    return {.vectors = vectors,
+            .resident = bundle * s.threads,
+            .threads = s.threads,
+            .depth = s.depth,
+            .step = s.step,
+            .bundle = bundle,
+            .teams = most - most % bundle};
+  }
 
   int unqueued_warps() const {
     if (spec_.source != SourceKind::kPlain) return local() ? kUnqueuedWarps : kUnqueuedExpertWarps;
@@ -318,7 +364,9 @@ int64_t flat_columns(const Call& call, const Limits& limits) {
                          : call.exchange->low_latency ? kShortestLowLatencyFlatVectors
                                                       : kShortestFlatVectors;
   const int wanted_rows = kFlatRowsEach * limits.multiprocessors;
-  while (vectors > fewest && call.elements < vectors * word * wanted_rows) vectors /= 2;
+  while (!call.exchange->pipelined && vectors > fewest &&
+         call.elements < vectors * word * wanted_rows)
+    vectors /= 2;
   // Only powers of two, so that arrays of all sizes share a few kernels.
   while (vectors > kWarpThreads && 2 * call.elements <= vectors * word) vectors /= 2;
   return vectors * word;
@@ -339,6 +387,7 @@ Fit fit_call(const Call& call, const Limits& limits, std::optional<Shape> shape)
   const Chooser chooser(call, limits);
   if (call.spec.backward) return chooser.backward();
   if (!call.leaves.empty()) return chooser.leaves();
+  if (call.exchange->pipelined) return chooser.pipeline();
   return shape ? chooser.fit(*shape) : chooser.best();
 }
 

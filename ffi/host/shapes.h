@@ -25,8 +25,9 @@ struct Fit {
   Rows rows = Rows::kMany;
   int vectors = 0, resident = 0;
   int threads = 0, cluster = 1;
-  int lanes = 0;      // of a narrow row
-  int64_t teams = 0;  // that may run at once; 0 if this does not fit
+  int lanes = 0;                        // of a narrow row
+  int depth = 0, step = 0, bundle = 0;  // of a pipeline
+  int64_t teams = 0;                    // that may run at once; 0 if this does not fit
 };
 
 // Whether every row of every tensor starts and ends at a whole word.

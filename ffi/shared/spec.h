@@ -43,6 +43,7 @@ enum class Stored : uint8_t { kAbsent, kAsX, kWider };
   FIELD(int, cluster)                                                                              \
   FIELD(int, lanes)                 /* of a narrow row */                                          \
   FIELD(int, resident)              /* threads on a multiprocessor, which caps the registers */    \
+  FIELD(int, bundle)                /* blocks that are launched as one, if several */              \
   FIELD(bool, prefetches)                                                                          \
   /* The exchange. */                                                                              \
   FIELD(int, world)                                                                                \
@@ -52,6 +53,10 @@ enum class Stored : uint8_t { kAbsent, kAsX, kWider };
   FIELD(bool, islands)                                                                             \
   FIELD(bool, paired)               /* a start or a finish */                                      \
   FIELD(bool, lean)                 /* see PushToOwner */                                          \
+  FIELD(bool, sharded)              /* each row's epilogue runs on its owner */                    \
+  FIELD(bool, in_runs)              /* a share is several runs of rows */                          \
+  FIELD(int, depth)                 /* of a pipeline: see pipeline.h */                            \
+  FIELD(int, step)                                                                                 \
   FIELD(Halves, halves)                                                                            \
   FIELD(uint32_t, row_bytes)        /* between rows in a buffer */                                 \
   /* The source. */                                                                                \
@@ -111,6 +116,10 @@ struct Spec {
 
   constexpr int element_bytes() const { return dtype == Dtype::kFloat32 ? 4 : 2; }
   constexpr int values_per_word() const { return kWordBytes / element_bytes(); }
+  constexpr bool pipelined() const { return depth > 0; }
+  // A pipeline has a warp beyond its team.
+  constexpr int block_threads() const { return threads + pipelined() * kWarp; }
+  constexpr int bundled() const { return bundle ? bundle : 1; }
   constexpr int totals() const { return weight_total + bias_total; }
 
   // What a thread holds of the epilogue's operands, for each of its vectors.

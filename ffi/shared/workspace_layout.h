@@ -64,7 +64,7 @@ struct Control {
   alignas(128) uint64_t headers[2][kMaxWorld];   // [parity][sender]: the epoch and a fingerprint
   alignas(128) uint16_t proof_in[kProofValues];  // bfloat16
   uint16_t proof_out[kProofValues];
-  uint64_t flags[kMaxFlags];  // [block * W + sender]: how far it has staged
+  uint64_t flags[kMaxFlags];  // [block * W + sender]: how far it has got
 };
 
 constexpr uint32_t kControlBytes = 256 << 10;
@@ -81,6 +81,8 @@ constexpr uint32_t parts(uint32_t workspace_bytes, uint32_t count) {
 
 constexpr uint32_t lamport_bytes(uint32_t workspace_bytes) { return parts(workspace_bytes, 48); }
 constexpr uint32_t staging_bytes(uint32_t workspace_bytes) { return parts(workspace_bytes, 13); }
+
+constexpr uint32_t staging_at(uint32_t lamport_bytes) { return kControlBytes + 2 * lamport_bytes; }
 
 constexpr uint32_t pair_control_at(uint32_t workspace_bytes) {
   return kControlBytes + parts(workspace_bytes, 2 * (48 + 13));

@@ -203,8 +203,15 @@ class Call:
             world=ranks.world if self.collective else None,
             disabled=self.disabled,
             symbolic=symbolic,
+            pipelines=self.source == PLAIN and self._scales_suit_registers(operands, columns),
         )
         return request if self.keeps_rows or ranks.has_owners else flat(request)
+
+    def _scales_suit_registers(self, operands: Types, columns: int) -> bool:
+        """Whether a scale's values are a row or some lanes' words, as in `Spec::scale_scope`."""
+        block = self.epilogue_attributes(operands, columns).get("quant_block") or columns
+        words = block * operands["x"].dtype.itemsize / 16
+        return block == columns or words in (1, 2, 4, 8, 16, 32)
 
     def _gathered_bytes(self, operands: Types, row: Shape) -> int:
         """What a row's owner sends to each peer, if rows have owners."""

@@ -47,7 +47,7 @@ class Leaves(Call):
         else:
             size = sum(math.prod(operands[name].shape) for name in self.inputs)
             message = jax.ShapeDtypeStruct((size,), operands["x0"].dtype)
-        return self.one_leaf().request({"x": message})
+        return dataclasses.replace(self.one_leaf().request({"x": message}), pipelines=False)
 
     def attributes(self, operands: Types, exchange: str) -> dict[str, Any]:
         shapes = [operands[name].shape for name in self.inputs]

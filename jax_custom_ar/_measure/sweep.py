@@ -57,7 +57,7 @@ def favouring(exchange: str, topology: car.Topology) -> car.Topology:
 def obstacle(ranks: Ranks, connection: car.Connection, exchange: str) -> str:
     """Why these ranks cannot run `exchange`, or nothing."""
     record = EXCHANGES[exchange]
-    plan = choose(favouring(exchange, connection.topology), Request(record.strategy))
+    plan = choose(favouring(exchange, connection.topology), Request(record.strategy, columns=8))
     if plan.exchange is not record:
         return plan.reason if plan.fallback else "it needs two equal NUMA islands on PCIe"
     if not (record.ours or ranks.has_psum(connection)):

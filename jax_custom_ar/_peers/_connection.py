@@ -22,7 +22,7 @@ from jax_custom_ar._peers._nvml import GpuFacts
 from jax_custom_ar._peers._peer_memory import GRANULE, Workspace
 from jax_custom_ar._peers._setup import Settings, Setup
 from jax_custom_ar._planner._groups import Groups
-from jax_custom_ar._planner._route import DEFAULT_WORKSPACE_BYTES
+from jax_custom_ar._planner._strategies import DEFAULT_WORKSPACE_BYTES
 from jax_custom_ar._planner._topology import Topology
 
 # The ranks of a `vmap` axis share a GPU, and so by default this many bytes, unless that leaves
@@ -65,6 +65,11 @@ class Connection:
             if setup.failure:
                 message = f"all ranks fall back to XLA's collectives: {setup.failure}"
                 warnings.warn(message, FallbackWarning, stacklevel=4)
+
+    @property
+    def multiprocessors(self) -> int | None:
+        """The most that a rank's kernel may take, or None if there are no kernels."""
+        return next((workspace.geometry.multiprocessors for workspace in self._workspaces), None)
 
     @property
     def closed(self) -> bool:

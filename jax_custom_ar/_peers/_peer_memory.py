@@ -41,7 +41,7 @@ class Workspace:
         self, name: str, geometry: Geometry, local: Mapping[int, Gpu], fabric: bool
     ) -> None:
         self.name, self.local = name, dict(local)
-        self._geometry, self._size, self._fabric = geometry, geometry.size, fabric
+        self.geometry, self._size, self._fabric = geometry, geometry.size, fabric
         self._driver = _driver.get()
         self._gpus = list(dict.fromkeys(local.values()))
         self._memory: dict[int, Any] = {}
@@ -105,14 +105,14 @@ class Workspace:
             self._memory[rank] = self._hold(memory)
 
         self.each_rank(allocate_one)
-        if len(self.local) == self._geometry.world:
+        if len(self.local) == self.geometry.world:
             return {}
         exported = self.each_rank(lambda rank: self._export(self._memory[rank], cleanup))
         return {f"{self.name}/{rank}": shared for rank, shared in exported.items()}
 
     def map_all(self, received: Mapping[str, Shareable]) -> None:
         with self._on_first_gpu():
-            for rank in range(self._geometry.world):
+            for rank in range(self.geometry.world):
                 try:
                     own = rank in self.local
                     self._map(rank, self._memory[rank] if own else self._adopt(received, rank))
@@ -135,7 +135,7 @@ class Workspace:
         if 0 not in self.local:
             return {}
         with self._on_first_gpu():
-            created = self._driver.create_multicast(self._geometry.world, self._size, self._fabric)
+            created = self._driver.create_multicast(self.geometry.world, self._size, self._fabric)
             self._multicast = self._hold(created)
             return {f"{self.name}/multicast": self._export(created, cleanup)}
 
@@ -157,8 +157,8 @@ class Workspace:
 
     def map_multicast(self) -> None:
         with self._on_first_gpu():
-            self._map(self._geometry.world, self._multicast)
-        self.native.set_multicast(self._base + self._geometry.world * self._size, True)
+            self._map(self.geometry.world, self._multicast)
+        self.native.set_multicast(self._base + self.geometry.world * self._size, True)
 
     def release(self) -> None:
         """Unmaps everything. Memory that a peer has mapped lives until that peer lets go too."""

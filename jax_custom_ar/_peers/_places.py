@@ -217,7 +217,10 @@ class Target:
         found = connections[0] if connections else _connection.latest(groups)
         if found is not None and (found.gpus or connections):
             return dataclasses.replace(
-                place, topology=found.topology, workspace_bytes=found.workspace_bytes
+                place,
+                topology=found.topology,
+                workspace_bytes=found.workspace_bytes,
+                multiprocessors=found.multiprocessors,
             )
         reason = "no GPUs are connected, so NVSwitch is assumed"
         assumed = Topology(groups.world, "nvswitch", reason, multicast=multicast)

@@ -97,7 +97,12 @@ def _to_every_peer(world: int, message: Message) -> int:
 
 
 def _through_owners(
-    world: int, message: Message, fp8: bool = False, islands: int = 1, copies: int = 0
+    world: int,
+    message: Message,
+    fp8: bool = False,
+    islands: int = 1,
+    copies: int = 0,
+    shares: bool = False,
 ) -> int:
     """A rank sends each row to its owner, and an owner sends `copies` of what it has finished."""
     rows, scattered = message.rows, message.row_bytes
@@ -108,7 +113,9 @@ def _through_owners(
     gathered *= message.halves != "scatter"
     owners = world // islands
     most = -(-rows // owners)
-    fewest = max(0, rows - (owners - 1) * most) if message.shard_residual else rows // owners
+    # Owners take turns, unless each has a share of consecutive rows.
+    shares |= message.shard_residual
+    fewest = max(0, rows - (owners - 1) * most) if shares else rows // owners
     # In an island an owner also sends its partial sum to its twin in the other.
     copies = copies or (owners - 1) + (islands - 1)
     return max((rows - own) * scattered + own * copies * gathered for own in (most, fewest))
@@ -157,6 +164,15 @@ _RECORDS = (
         Cost(("two_shot",)),
         shards_residual=True,
         untuned=True,
+    ),
+    Exchange(
+        "pipelined",
+        "two_shot",
+        "exact",
+        partial(_through_owners, shares=True),
+        _there_and_back,
+        Cost(("two_shot",), 4.0),
+        shards_residual=True,
     ),
     Exchange(
         "multicast_one_shot",
@@ -221,6 +237,7 @@ _RECORDS = (
 )
 EXCHANGES = {exchange.id: exchange for exchange in _RECORDS}
 PSUM, ALL_GATHER = EXCHANGES["psum"], EXCHANGES["all_gather"]
+TWO_SHOT, PIPELINED = EXCHANGES["two_shot"], EXCHANGES["pipelined"]
 # What a single rank runs.
 NONE = Exchange("none", "deterministic", "exact", lambda *_: 0, _peers, Cost(()), "nothing")
 

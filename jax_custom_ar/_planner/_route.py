@@ -3,12 +3,11 @@
 import dataclasses
 from typing import Literal
 
-from jax_custom_ar._planner import _exchanges
-from jax_custom_ar._planner._exchanges import ALL_GATHER, NONE, PSUM
-from jax_custom_ar._planner._strategies import Choice, Request, choose
+from jax_custom_ar._planner import _exchanges, _pipeline
+from jax_custom_ar._planner._exchanges import ALL_GATHER, NONE, PIPELINED, PSUM
+from jax_custom_ar._planner._strategies import DEFAULT_WORKSPACE_BYTES, Choice, Request, choose
 from jax_custom_ar._planner._topology import Topology
 
-DEFAULT_WORKSPACE_BYTES = 128 << 20
 _FLAT_ROW_BYTES = 8192
 # A workspace has room for one row of every rank if those rows are at most this part of it.
 _WIDEST_ROW_SHARE = 12
@@ -31,6 +30,7 @@ class Plan:
         no kernel of ours, and "empty" has nothing to compute.
       warning: the text of the `FallbackWarning` that lowering gives, if any.
       islands: the two sets of ranks that sum among themselves first, if there are such.
+      multiprocessors: the most that its kernel takes, or 0 for all that the group may.
       matmuls_inside: whether the call runs the matmuls on either side of it.
       matmuls_reason: why XLA runs them, if the call has such and does not.
     """
@@ -45,6 +45,7 @@ class Plan:
     islands: tuple[tuple[int, ...], ...] = ()
     matmuls_inside: bool = False
     matmuls_reason: str = ""
+    multiprocessors: int = 0
 
     @property
     def exact(self) -> bool:
@@ -78,6 +79,7 @@ class Place:
         puts them. That is so in an exported program.
       mixed_axes: whether the call sums over a `vmap` axis together with others.
       topology: the group's links. `route` needs them only if `needs_links` says so.
+      multiprocessors: the most that a rank may take, if the group is connected.
     """
 
     gpu: bool = True
@@ -86,6 +88,7 @@ class Place:
     mixed_axes: bool = False
     topology: Topology | None = None
     workspace_bytes: int = DEFAULT_WORKSPACE_BYTES
+    multiprocessors: int | None = None
 
 
 def flat(request: Request) -> Request:
@@ -100,6 +103,7 @@ def flat(request: Request) -> Request:
         epilogue=False,
         shard_residual=False,
         halves="both",
+        pipelines=size * request.itemsize % 16 == 0,
     )
 
 
@@ -119,7 +123,10 @@ def route(request: Request, place: Place) -> Plan:
         return plan
     topology = place.topology
     assert topology is not None
-    choice = choose(topology, request)
+    within = dataclasses.replace(
+        request, workspace_bytes=place.workspace_bytes, multiprocessors=place.multiprocessors
+    )
+    choice = choose(topology, within)
     widest = place.workspace_bytes // (_WIDEST_ROW_SHARE * topology.world)
     if choice.exchange.ours and request.keeps_rows and request.row_bytes > widest:
         if request.halves == "gather":
@@ -195,4 +202,5 @@ def _plan(choice: Choice, request: Request, place: Place, way: Route, warning: s
         route=way,
         warning=warning,
         islands=place.topology.islands if place.topology and exchange.needs == "islands" else (),
+        multiprocessors=_pipeline.MULTIPROCESSORS if exchange is PIPELINED else 0,
     )

@@ -4,11 +4,21 @@ import dataclasses
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from jax_custom_ar._planner import _cost_model, _exchanges
-from jax_custom_ar._planner._exchanges import ALL_GATHER, EXCHANGES, NONE, PSUM, Exchange, Message
+from jax_custom_ar._planner import _cost_model, _exchanges, _pipeline
+from jax_custom_ar._planner._exchanges import (
+    ALL_GATHER,
+    EXCHANGES,
+    NONE,
+    PIPELINED,
+    PSUM,
+    TWO_SHOT,
+    Exchange,
+    Message,
+)
 from jax_custom_ar._planner._topology import Topology
 
 MAX_WORLD = 72
+DEFAULT_WORKSPACE_BYTES = 128 << 20
 _MOST_IN_AN_ISLAND = 8
 
 # Exact bits are given up only for a gain that is larger than the estimate's own error.
@@ -16,6 +26,7 @@ _MODEL_MARGIN = 1.2
 _MEASURED_MARGIN = 1.03
 # The longest message that our kernels have been measured to move as fast as XLA's collectives.
 _LONGEST_BYTES = 2 << 20
+_PIPELINE_REASON = "the message is long for the multiprocessors that the group may take"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +42,8 @@ class Request(Message):
       keeps_rows: False for a plain sum, which is cut into rows wherever suits the kernel.
       disabled: whether JAX_CUSTOM_AR_DISABLE was set.
       symbolic: whether the shape is unknown, so that `rows` and `columns` mean nothing.
+      pipelines: False if its source or its quantiser rules the pipelined exchange out.
+      workspace_bytes, multiprocessors: what the group may take. None is a whole GPU.
     """
 
     strategy: str = "auto"
@@ -41,6 +54,9 @@ class Request(Message):
     keeps_rows: bool = True
     disabled: bool = False
     symbolic: bool = False
+    pipelines: bool = True
+    workspace_bytes: int = DEFAULT_WORKSPACE_BYTES
+    multiprocessors: int | None = None
 
     @property
     def named(self) -> str:
@@ -82,7 +98,7 @@ def choose(topology: Topology, request: Request) -> Choice:
         )
     if request.shard_residual and _exchanges.has_no_owners(name):
         reason = f"{asked} gives way: a sharded residual needs two_shot"
-        return Choice(EXCHANGES["two_shot"], reason)
+        return Choice(_variant([TWO_SHOT, PIPELINED], topology, request)[0], reason)
     exchange, detail = _variant(named, topology, request) if others else (first, "")
     if exchange.bits == "lossy" and from_variable:
         return _if_it_gains(exchange, asked, topology, request)
@@ -117,7 +133,14 @@ def _no_kernels(topology: Topology) -> str:
 
 def _usable(exchanges: Iterable[Exchange], topology: Topology, request: Request) -> list[Exchange]:
     suited = (e for e in exchanges if e.shards_residual or not request.shard_residual)
-    return [exchange for exchange in suited if not _lacks(topology, exchange)]
+    pipelines = request.pipelines and _pipeline.takes(request)
+    return [e for e in suited if not _lacks(topology, e) and (pipelines or e is not PIPELINED)]
+
+
+def _needs_pipeline(topology: Topology, request: Request) -> bool:
+    """Whether that is the exact exchange for the call, where no table says otherwise."""
+    room = topology.world, request.workspace_bytes, request.multiprocessors
+    return bool(_usable([PIPELINED], topology, request)) and _pipeline.gains(request, *room)
 
 
 def _tuned(exchanges: Iterable[Exchange], topology: Topology) -> list[Exchange]:
@@ -129,6 +152,9 @@ def _tuned(exchanges: Iterable[Exchange], topology: Topology) -> list[Exchange]:
 def _variant(named: list[Exchange], topology: Topology, request: Request) -> tuple[Exchange, str]:
     """One of a strategy's exchanges, and the end of a sentence that says why."""
     usable = _usable(named, topology, request)
+    if PIPELINED in named and len(_tuned(usable, topology)) < 2:
+        needed = _needs_pipeline(topology, request)
+        return (PIPELINED, f", and {_PIPELINE_REASON}") if needed else (TWO_SHOT, "")
     if any(exchange.needs == "islands" for exchange in named):
         # The cost model knows nothing of the link between sockets.
         if len(usable) == 1:
@@ -146,6 +172,8 @@ def _deterministic(topology: Topology, request: Request) -> Choice:
     tuned = _tuned(exact, topology)
     # A table with no kernel in it cannot show that XLA's collectives beat them.
     has_kernel = any(exchange.ours for exchange in tuned)
+    if not has_kernel and _needs_pipeline(topology, request):
+        return Choice(PIPELINED, _PIPELINE_REASON)
     return _fastest(tuned if has_kernel else [e for e in exact if e.untuned], topology, request)
 
 

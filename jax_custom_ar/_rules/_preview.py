@@ -10,7 +10,7 @@ from jax.interpreters import mlir
 
 from jax_custom_ar._base import _native
 from jax_custom_ar._peers._setup import UNICAST_PROOFS
-from jax_custom_ar._planner._route import DEFAULT_WORKSPACE_BYTES
+from jax_custom_ar._planner._strategies import DEFAULT_WORKSPACE_BYTES
 
 # In the order of `Element` in ffi/binding/buffers.h, whose last stands for all others.
 _ELEMENTS = ("bf16", "f16", "f32", "i32", "ui32", "f8E4M3FN", "f8E8M0FNU", "f4E2M1FN", "i8", "i1")

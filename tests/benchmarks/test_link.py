@@ -16,9 +16,10 @@ LINK = headers.Link(2, 350)
 
 @pytest.mark.needs(kernels=routes.KERNELS, ranks="vmap", world=1)
 @pytest.mark.parametrize(("check", "ranks_"), [("sums", 4), ("pace", 2)])
-def test_one_rank_meets_its_mirror_images(way, check, ranks_):
+@pytest.mark.parametrize("two_shot", ["two_shot", "pipelined"])
+def test_one_rank_meets_its_mirror_images(way, check, ranks_, two_shot):
     command = [sys.executable, "-m", "tests.scenarios.mirrored", way.kernels, check, str(ranks_)]
-    (done,) = launch.launch(command, timeout=300)
+    (done,) = launch.launch([*command, two_shot], timeout=300)
     assert done.returncode == 0, done.stdout
 
 
@@ -26,8 +27,9 @@ def test_one_rank_meets_its_mirror_images(way, check, ranks_):
     "case",
     [
         Case("one_shot", 8, shape=(1, 8192)),
-        Case("two_shot", 8, shape=(4096, 8192)),
-        Case("two_shot", 4, shape=(4096, 8192), shard_residual=True),
+        Case("two_shot", 8, shape=(256, 8192)),
+        Case("two_shot", 4, shape=(256, 8192), shard_residual=True),
+        Case("pipelined", 8, shape=(4096, 8192)),
     ],
     ids=str,
 )

@@ -234,6 +234,13 @@ def test_more_than_two_to_the_31_elements(ranks):
     assert f32(first).any()
     oracle.assert_equal("the last rows", last, np.roll(first, -shape[0] % 61, axis=1))
 
+    few = ranks(2, multiprocessors=48)
+    before = few.connection.epochs()[0]
+    wrong, _, pipelined = few.run(lambda rank: fused(rank), [np.int32([1, 2])])
+    assert few.connection.epochs()[0] == before + 1, "only a pipeline takes it in one launch"
+    assert wrong.tolist() == [0, 0]
+    oracle.assert_equal("the last rows", pipelined, last)
+
 
 def test_a_float32_weight_is_read_as_float32(ranks):
     def fn(name, x, weight):

@@ -49,6 +49,7 @@ struct Copy {
   char* to;
   const char* from;
   int group;
+  std::array<char, kWordBytes> early;
 };
 
 struct Fiber {
@@ -69,9 +70,9 @@ class Cluster {
         spec(spec),
         kernel(kernel),
         peers(peers),
-        fibers(spec.threads * spec.cluster),
+        fibers(spec.block_threads() * spec.cluster),
         warps(fibers.size() / kWarp),
-        blocks(spec.cluster),
+        blocks(2 * spec.cluster),
         block_bytes(kStaticSharedBytes + runtime::shared_bytes(spec)),
         memory(block_bytes * spec.cluster, char(0xA5)),
         stacks_(stacks) {}
@@ -97,7 +98,7 @@ class Cluster {
   }
 
   size_t index() const { return current - fibers.data(); }
-  size_t block() const { return index() / spec.threads; }
+  size_t block() const { return index() / spec.block_threads(); }
 
  private:
   static void start();
@@ -133,7 +134,7 @@ void Cluster::start() {
 void Cluster::run(uint32_t team, uint32_t rank_in_launch) {
   cluster = this;
   everyone = {};
-  const uint32_t threads = spec.threads;
+  const uint32_t threads = spec.block_threads();
   for (uint32_t i = 0; i < fibers.size(); ++i) {
     Fiber& fiber = fibers[i] = {};
     fiber.place = {i % threads, threads, team * spec.cluster + i / threads, uint32_t(grid_.blocks),
@@ -181,7 +182,7 @@ void run(Entry entry, const Spec& spec, const runtime::Grid& grid, const void* g
   if (spec.world == 1) return run_in_turn(body, spec, grid);
   const Params& params = *static_cast<const Params*>(given);
   const int teams = grid.blocks / spec.cluster;
-  const size_t fibers = spec.threads * spec.cluster;
+  const size_t fibers = spec.block_threads() * spec.cluster;
   const int resident = multiprocessors * spec.resident;
   if (grid.blocks * grid.ranks * spec.threads > resident) fault("the grid is not co-resident");
   const Stacks stacks(params.peers.rank, fibers * teams * grid.ranks);
@@ -231,12 +232,12 @@ const uint32_t* gather_warp(uint32_t value) {
   return values;
 }
 
-bool any_in_block(bool condition) {
-  Barrier& block = cluster->blocks[cluster->block()];
+bool any_in_block(bool condition, bool with_signaller) {
+  Barrier& block = cluster->blocks[2 * cluster->block() + with_signaller];
   uint32_t& any = block.values[block.passed & 1][0];
   any = (block.arrived && any) || condition;
   publish(&any);
-  cluster->pass(block, place().threads);
+  cluster->pass(block, with_signaller ? place().threads : cluster->spec.threads);
   observe(&any);
   return any;
 }
@@ -268,15 +269,19 @@ void start_copy(char* to, const char* from) {
   if (to < dynamic_block_memory() || to >= block_memory() + cluster->block_bytes) {
     fault("a copy outside the block's memory");
   }
-  cluster->current->copies.push_back({to, from, cluster->current->groups});
+  Copy& copy = cluster->current->copies.emplace_back(to, from, cluster->current->groups);
+  std::memcpy(copy.early.data(), from, kWordBytes);
 }
 
 void end_copies() { ++cluster->current->groups; }
 
 void wait_for_copies(int groups_left) {
   std::erase_if(cluster->current->copies, [&](const Copy& copy) {
-    return copy.group < cluster->current->groups - groups_left &&
-           std::memcpy(copy.to, copy.from, kWordBytes);
+    if (copy.group >= cluster->current->groups - groups_left) return false;
+    // A GPU may read it at any time in between, so a source that has changed gives nonsense.
+    const bool same = !std::memcmp(copy.early.data(), copy.from, kWordBytes);
+    same ? std::memcpy(copy.to, copy.from, kWordBytes) : std::memset(copy.to, 0x7B, kWordBytes);
+    return true;
   });
 }
 

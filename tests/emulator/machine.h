@@ -15,7 +15,7 @@ const Place& place();
 
 // Both return once every thread of the warp or block has called.
 const uint32_t* gather_warp(uint32_t value);
-bool any_in_block(bool condition);
+bool any_in_block(bool condition, bool with_signaller = false);
 
 void cluster_arrive();
 void cluster_wait();

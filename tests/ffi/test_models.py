@@ -61,6 +61,13 @@ def test_starts_and_finishes_are_safe_in_any_order(tmp_path, options):
     assert_safe(search(tmp_path, options, optimise=True, model="pair.pml"))
 
 
+@pytest.mark.parametrize(
+    "options", ["W=2 CALLS=3", "W=2 STEP=2 AHEAD=3 ROWS=14", "W=2 FAULTS=1", "W=3 CALLS=1 FAULTS=1"]
+)
+def test_the_pipeline_is_safe(tmp_path, options):
+    assert_safe(search(tmp_path, options, optimise=True, model="pipeline.pml"))
+
+
 def assert_safe(report):
     assert "errors: 0" in report, report
     # A search that runs out of depth or memory also reports no errors.
@@ -136,3 +143,22 @@ def test_broken_starts_and_finishes_are_caught(tmp_path, bug, broken):
     options = f"BUG={bug} CHECKS={broken} STEPS=4"
     report = search(tmp_path, options, optimise=False, deadlocks=False, model="pair.pml")
     assert re.search(f"pan:1: {VIOLATION}", report), report
+
+
+@pytest.mark.parametrize(
+    ("bug", "broken"),
+    [
+        ("SHORT_LAG", "RIGHT_OUTPUT"),
+        ("SHORT_RING", "RIGHT_OUTPUT"),
+        ("NO_HEADERS", "RIGHT_OUTPUT"),
+        ("NO_RELEASE", "RIGHT_OUTPUT"),
+        ("SIGNAL_AFTER_FAILURE FAULTS=1", "RIGHT_OUTPUT"),
+        ("FLAG_MUST_EQUAL", DEADLOCK),
+        ("NO_LAST_SIGNAL", DEADLOCK),
+    ],
+)
+def test_a_broken_pipeline_is_caught(tmp_path, bug, broken):
+    how = {"optimise": False, "deadlocks": broken == DEADLOCK, "model": "pipeline.pml"}
+    report = search(tmp_path, f"BUG={bug} CHECKS={broken}", **how)
+    finding = "invalid end state" if broken == DEADLOCK else VIOLATION
+    assert re.search(f"pan:1: {finding}", report), report

@@ -103,7 +103,7 @@ def test_no_stale_data_as_sizes_and_routes_change_and_a_rank_lags(ranks):
                 if i % 7 == 0:
                     wrong = busy(wrong, jnp.where(lax.axis_index(AXIS) == 2, 20, 0))
                 shape = ((most, 1, 1, 1, most, 3)[i % 6], columns_for(group))
-                wrong = checked_call(mix[i % 5], shape, step + i, wrong)
+                wrong = checked_call(mix[(i + i // 6) % 6], shape, step + i, wrong)
             return wrong
 
         return compile_steps(group, mix, fn)
@@ -114,7 +114,9 @@ def test_no_stale_data_as_sizes_and_routes_change_and_a_rank_lags(ranks):
 
 @ON_GPU
 @pytest.mark.parametrize(
-    "chosen", [(0,), (5,), (1, 2), (6, 7), (3, 4, 0), (8, 9, 5)], ids=lambda c: f"routes{c}"
+    "chosen",
+    [(0,), (6,), (1, 2), (7, 8), (3, 4, 0), (9, 5, 6), (10, 11, 6)],
+    ids=lambda c: f"routes{c}",
 )
 def test_replayed_command_buffers_advance_the_protocol(ranks, chosen):
     group = routes.connect(ranks)

@@ -13,7 +13,7 @@ TINY = {"programs": 2, "rounds": 1, "repeats": 1, "most_elements": 4096}
 @pytest.mark.needs(kernels=routes.KERNELS, ranks="vmap")
 def test_a_short_soak_passes(ranks, monkeypatch):
     monkeypatch.setenv("JAX_CUSTOM_AR_MATMULS", "on")
-    assert soak.soak(routes.connect(ranks), 35, **TINY).startswith("35 calls of 14 kinds")
+    assert soak.soak(routes.connect(ranks), 40, **TINY).startswith("40 calls of 16 kinds")
 
 
 @pytest.mark.needs(kernels="emulated", ranks="vmap")

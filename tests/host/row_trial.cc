@@ -29,7 +29,7 @@ class RowTrial : public Trial {
   bool only_scatters() const { return route_.halves == Halves::kScatter; }
   bool only_gathers() const { return route_.halves == Halves::kGather; }
   // Then the launch cuts the array into rows.
-  bool is_flat() const { return !norm_ && !route_.sharded; }
+  bool is_flat() const { return !norm_ && !route_.sharded && !exchange_.pipelined; }
   // A plain all-gather's one result has every row.
   bool keeps_all() const { return !route_.sharded || (only_gathers() && !norm_); }
 
@@ -73,12 +73,17 @@ void RowTrial::draw_shape(std::mt19937_64& random) {
   const bool half = route_.halves != Halves::kBoth;
   norm_ = (route_.sharded && !half) || up_to(4, random) > 1;
   rows_ = is_flat() ? 1 : up_to(up_to(2, random) == 1 ? 5 : 60, random);
+  if (exchange_.pipelined) rows_ *= 2;  // so that a ring is written again
   run_rows_ = ceil_div(rows_, world_);
   if (half) {
     run_rows_ = up_to(run_rows_, random);
     rows_ = round_up(rows_, world_ * run_rows_);
   }
-  columns_ = 8 * up_to(is_flat() ? 2000 : rows_ > 16 ? 100 : 256, random);
+  columns_ = 8 * up_to(exchange_.pipelined ? 64
+                       : is_flat()         ? 2000
+                       : rows_ > 16        ? 100
+                                           : 256,
+                       random);
   if (norm_ && !route_.sharded && columns_ > 512 && up_to(3, random) == 1) shape_ = Shape{2, 2};
 }
 
@@ -107,7 +112,9 @@ Launch RowTrial::launch(const Group& group, int rank) {
   }
   group.address(p.peers, rank, exchange_);
   p.islands = islands_of(world_, second_island_);
-  return Launch(call, kLimits, shape_);
+  const Launch launch(call, kLimits, shape_);
+  if (launch.spec().pipelined() != exchange_.pipelined) throw std::logic_error("it fell back");
+  return launch;
 }
 
 std::vector<float> RowTrial::over_the_wire(std::vector<float> values) const {

@@ -12,7 +12,7 @@ namespace car {
 namespace {
 
 // Small, so that the larger messages travel in pieces.
-constexpr uint32_t kWorkspaceBytes = kControlBytes + (256 << 10);
+constexpr uint32_t kWorkspaceBytes = kControlBytes + (288 << 10);
 // The epochs in headers and in flags both wrap early in a run.
 constexpr uint64_t kFirstEpoch = (uint64_t{1} << (64 - kFlagEpochShift)) - 12;
 constexpr double kTimeoutSeconds = 60;
@@ -31,6 +31,10 @@ constexpr Route kRoutes[] = {
     {.exchange = "two_shot", .sharded = true, .halves = Halves::kScatter},
     {.exchange = "two_shot", .sharded = true, .halves = Halves::kGather},
     {.exchange = "multicast_two_shot", .sharded = true, .halves = Halves::kGather},
+    {"pipelined"},
+    {.exchange = "pipelined", .sharded = true},
+    {.exchange = "pipelined", .sharded = true, .halves = Halves::kScatter},
+    {.exchange = "pipelined", .sharded = true, .halves = Halves::kGather},
     {.exchange = "one_shot", .leaves = true},
     {.exchange = "two_shot", .leaves = true},
     {.exchange = "squares", .leaves = true},

@@ -147,6 +147,9 @@ uint64_t load_relaxed(const uint64_t* from) {
 
 uint64_t load_acquire(const uint64_t* from) {
   sometimes_pause(kPartsPerPause);
+  if (const int sender = header_sender(from); sender >= 0 && bug != Bug::kNoHeaders) {
+    machine::observe(&started[sender][(shared(from).load(relaxed) >> 32) % kEpochs]);
+  }
   return bug == Bug::kFlagWithoutAcquire ? shared(from).load(relaxed) : shared(from).load(acquire);
 }
 

@@ -143,7 +143,7 @@ def _poison_cases():
     """Every format from each kind of sink, and every route."""
     sharded = Route("two_shot", sharded=True)
     pairs = [(route, name) for route in (ONE_SHOT, sharded) for name in QUANTS]
-    pairs += zip(ROUTES, reversed(QUANTS), strict=True)
+    pairs += zip(ROUTES, (*reversed(QUANTS), "fp8", "nvfp4_swizzled"), strict=True)
     return [pytest.param(*pair, id=f"{pair[0]}-{pair[1]}") for pair in dict.fromkeys(pairs)]
 
 
@@ -246,5 +246,5 @@ def test_ranks_that_wait_on_a_shared_gpu_leave_half_of_it_to_a_late_one(ranks, w
     group = ranks(world)
     workspace = group.connection._workspaces[0]
     whole = next(iter(workspace.local.values())).multiprocessors
-    share = workspace._geometry.multiprocessors
+    share = workspace.geometry.multiprocessors
     assert share == (whole // (2 * (world - 1)) if routes.on_one_gpu(group) else whole)

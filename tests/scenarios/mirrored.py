@@ -1,4 +1,4 @@
-"""One rank behind the simulated link. Its arguments are the kernels, a check's name and W."""
+"""One rank behind the simulated link. It is given the kernels, a check, W and which two-shot."""
 
 import sys
 import time
@@ -10,6 +10,7 @@ import pytest
 import jax_custom_ar as car
 from benchmarks import link
 from jax_custom_ar._measure.ranks import AXIS
+from jax_custom_ar._planner import _pipeline
 from tests import emulator
 
 SLOW = link.Link(latency_us=60e3, gb_per_s=2e-4)
@@ -41,6 +42,8 @@ def sums(ranks):
         x = numbers(rows, 1024)
         wide = x.astype(np.float32)
         shared_out = wide.reshape(-1, world, 1024).sum(1).repeat(world, 0)
+        if sys.argv[-1] == "pipelined":
+            shared_out = np.tile(wide.reshape(world, -1, 1024).sum(0), (world, 1))
         calls = [
             (total("one_shot"), world * wide),
             (total("two_shot"), shared_out),
@@ -77,7 +80,9 @@ def pace(ranks):
 
 
 if __name__ == "__main__":
-    kernels, name, world = sys.argv[1:]
+    kernels, name, world, two_shot = sys.argv[1:]
+    if two_shot == "pipelined":
+        _pipeline.gains = lambda *_: True
     if kernels == "emulated":
         emulator.install()
     paced = SLOW if name == "pace" else link.Link(2, 350)

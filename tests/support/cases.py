@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import jax_custom_ar as car
+from jax_custom_ar._planner._pipeline import SHORTEST_BYTES
 from tests.support import oracle
 from tests.support.oracle import BF16, F16, F32
 from tests.support.ways import AXIS
@@ -52,6 +53,18 @@ RARE_QUANTS = {
 }
 # The kernels on the host are slow, so they get no case that moves more bytes between its ranks.
 EMULATED_BYTES = 3 << 20
+
+
+def strategy_of(exchange):
+    named = dict.fromkeys(MULTICAST, "multicast") | {"pipelined": "two_shot"}
+    return named.get(exchange, exchange.removesuffix("_islands"))
+
+
+def favouring(exchanges, world, link):
+    """A tuning table by which these variants of their strategies are the fastest."""
+    variants = (*MULTICAST, "two_shot", "pipelined")
+    ladders = {e: dict.fromkeys((1, 1 << 40), 1 if e in exchanges else 9) for e in variants}
+    return car.Tuning.from_measurements("", world, link, ladders)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,8 +137,9 @@ class Case:
     def param(self, *marks):
         """The case as a pytest parameter, which is deselected in ways that cannot run it."""
         needs = {"world": self.world, "collectives": self.via == "xla" or self.world > 72}
-        # A short row costs about as much as one of 4 KiB.
-        row_bytes = max(math.prod(self.shape[-1:]) * DTYPES[self.dtype].itemsize, 4096)
+        # A short row costs about as much as one of 4 KiB, unless it passes through a pipeline.
+        row_bytes = math.prod(self.shape[-1:]) * DTYPES[self.dtype].itemsize
+        row_bytes = max(row_bytes, 512 if self.via == "pipelined" else 4096)
         moved = math.prod(self.shape[:-1]) * row_bytes * self.world * max(self.world // 2, 1)
         if moved > EMULATED_BYTES:
             needs["kernels"] = ("plain", "cuda")
@@ -133,7 +147,7 @@ class Case:
 
     @property
     def strategy(self):
-        return "multicast" if self.via in MULTICAST else self.via.removesuffix("_islands")
+        return strategy_of(self.via)
 
     @property
     def islands(self):
@@ -145,11 +159,11 @@ class Case:
         """What makes the planner choose a variant of a strategy."""
         if self.islands:
             return car.Topology(self.world, "pcie", islands=self.islands)
-        if self.via not in MULTICAST:
+        is_long = math.prod(self.shape) * DTYPES[self.dtype].itemsize >= SHORTEST_BYTES // 2
+        if self.via not in (*MULTICAST, "pipelined", *["two_shot"] * is_long):
             return None
-        ladders = {e: dict.fromkeys((1, 1 << 40), 1 if e == self.via else 9) for e in MULTICAST}
-        tuning = car.Tuning.from_measurements("", self.world, "nvswitch", ladders)
-        return car.Topology(self.world, "nvswitch", multicast=True, tuning=tuning)
+        tuning = favouring([self.via], self.world, "nvswitch")
+        return car.Topology(self.world, "nvswitch", multicast=self.via in MULTICAST, tuning=tuning)
 
     @property
     def norm_options(self):
@@ -261,7 +275,7 @@ def _may_lack_multicast(case, group):
 def _assert_lowered_to_kernel(case, group, text):
     if case.world == 1 or case.via == "xla":
         assert "@jax_custom_ar" in text or not case.norm, "the epilogue is not our kernel"
-    elif case.via in EXCHANGES and not _may_lack_multicast(case, group):
+    elif case.via in (*EXCHANGES, "pipelined") and not _may_lack_multicast(case, group):
         assert f'exchange = "{case.via}"' in text, f"it fell back: {group.connection.topology}"
 
 

@@ -17,6 +17,8 @@ def lower_for_cuda(case, mesh, platform="cuda", topology=None):
     own = {}
     if case.shard_residual and "residual" in operands:
         own["residual"] = oracle.split_rows(operands.pop("residual"), case.world)
+    elif case.half and "residual" in operands:
+        own["residual"] = case.shares(operands.pop("residual"))
 
     def describe(arrays, spec):
         sharding = mesh and NamedSharding(mesh, spec)

@@ -12,7 +12,7 @@ import pytest
 from jax import lax
 
 import jax_custom_ar as car
-from tests.support.cases import MULTICAST
+from tests.support.cases import MULTICAST, favouring, strategy_of
 from tests.support.oracle import BF16
 from tests.support.ways import AXIS
 
@@ -39,7 +39,7 @@ class Route:
 
     @property
     def strategy(self):
-        return "multicast" if self.exchange in MULTICAST else self.exchange.removesuffix("_islands")
+        return strategy_of(self.exchange)
 
     def fused(self, x, **options):
         return car.all_reduce_rms_norm(
@@ -69,13 +69,15 @@ MIXES = (
         Route("multicast_one_shot"),
         Route("fp8_wire"),
         Route("two_shot", sharded=True),
+        Route("fp8_wire", sharded=True),
     ),
     (
         Route("one_shot_pull"),
         Route("multicast_two_shot"),
         Route("fp8_wire_islands"),
         Route("multicast_two_shot", sharded=True),
-        Route("fp8_wire", sharded=True),
+        Route("pipelined"),
+        Route("pipelined", sharded=True),
     ),
 )
 ROUTES = (*MIXES[0], *MIXES[1])
@@ -106,8 +108,7 @@ def topology_for(world, routes):
     exchanges = {route.exchange for route in routes}
     halves = (tuple(range(first, world, 2)) for first in (0, 1))
     islands = tuple(halves) if "fp8_wire_islands" in exchanges else ()
-    ladders = {e: dict.fromkeys((1, 1 << 40), 1 if e in exchanges else 9) for e in MULTICAST}
-    tuning = car.Tuning.from_measurements("", world, "pcie", ladders)
+    tuning = favouring(exchanges, world, "pcie")
     return car.Topology(world, "pcie", islands=islands, multicast=True, tuning=tuning)
 
 

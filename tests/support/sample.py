@@ -49,7 +49,22 @@ def calls():
             Case("two_shot", shape=(8, 4096), half=half, norm=n, residual=None)
             for n in (False, True)
         ]
+    mixed += pipelined_calls()
     return [case for case in mixed if case.is_valid()]
+
+
+def pipelined_calls():
+    factors = {name: _FACTORS[name] for name in ("residual", "weight", "bias", "subtract_mean")}
+    factors |= {
+        "world": (2, 3, 4, 8),
+        "half": (None, "scatter", "gather"),
+        "shape": ((24, 2048), (24, 4096), (24, 5120), (24, 8192)),
+        "quant": (None, "fp8", "row", "block128", "nvfp4_swizzled"),
+        "norm": (True, True, False),
+        "keep_norm": (False, True),
+    }
+    heaviest = [Case("pipelined", w, shape=(8, 8192), **_EVERYTHING) for w in (2, 8)]
+    return [*cases.pairwise(Case("pipelined"), **factors), *heaviest]
 
 
 def text_of(case):

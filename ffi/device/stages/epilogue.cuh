@@ -28,6 +28,12 @@ class Epilogue {
   CAR_DEVICE Epilogue(const Params& p, Team& team, uint32_t row, uint32_t residual_row)
       : p_(p), team_(team), row_(row), residual_row_(residual_row), stash_(p) {}
 
+  // One thread may call this well ahead, to bring the row's own operands into the L2 cache.
+  CAR_DEVICE static void warm(const Params& p, uint64_t residual_row) {
+    constexpr uint32_t kBytes = kSpec.columns * kElementBytes * int(kSpec.residual);
+    if constexpr (kBytes > 0) ptx::prefetch(own(p.residual) + residual_row * kBytes, kBytes);
+  }
+
   CAR_DEVICE void prefetch() {
     const Part part = team_.first_part(row_), kept = part.in_row(residual_row_);
     if constexpr (!kGeneral) residual_.load_start(p_.residual, kept);

@@ -89,6 +89,13 @@ class Input {
  public:
   static constexpr bool kWide = kHasColumns;
 
+  CAR_DEVICE static void warm(const Params& p, uint64_t row) {
+    constexpr uint32_t kBytes = kSpec.columns * kSize;
+    if constexpr (kByRow && kWide && kBytes % kWordBytes == 0) {
+      ptx::prefetch(own(with_program(p).inputs[kPlace].tensor) + row * kBytes, kBytes);
+    }
+  }
+
   CAR_DEVICE void load(const Params& p, const Part& part) {
     const ProgramInput& input = with_program(p).inputs[kPlace];
     const uint32_t row = kByRow ? part.row : kByRun ? part.row / input.repeats % input.rows : 0;

@@ -41,7 +41,18 @@ class Link {
     return first + (epoch_ & 1 ? peers_->lamport_bytes : 0);
   }
   CAR_DEVICE uint32_t staging() const {
-    return kControlBytes + 2 * peers_->lamport_bytes + (epoch_ & 1 ? peers_->staging_bytes : 0);
+    return staging_at(peers_->lamport_bytes) + (epoch_ & 1 ? peers_->staging_bytes : 0);
+  }
+
+  // A flag tells one block how far the same block of another rank has got. It holds the epoch above
+  // a count, so it only ever grows and is never reset.
+  CAR_DEVICE uint64_t* flag(int reader, int sender) const {
+    return &control(reader)->flags[ptx::block() * kWorld + sender];
+  }
+  CAR_DEVICE uint64_t mark(int count) const { return (epoch_ << kFlagEpochShift) + count; }
+  // A peer is at most one call ahead. Any other flag is old, even if the epoch has wrapped since.
+  CAR_DEVICE bool has_reached(uint64_t flag, int count) const {
+    return flag - mark(count) < uint64_t{2} << kFlagEpochShift;
   }
 
   // What a call finds as it starts.
@@ -106,6 +117,15 @@ class Link {
       ptx::pause();
     }
     agreed_ = true;
+  }
+
+  // A wait for the headers alone, after which this rank may write what peers read in the last call.
+  CAR_DEVICE void acquire_headers() {
+    wait([] { return false; }, [] { return 0; });
+    CAR_NO_UNROLL
+    for (uint32_t first = 0; first < kWorld; first += kWarp) {
+      ptx::load_acquire(&control(rank())->headers[epoch_ & 1][watched(first)]);
+    }
   }
 
   // Adds this block's share of one epoch. All of its threads have read the counter by the barrier,

@@ -1,8 +1,8 @@
 // Data that waits in its owner's memory for peers to read it, signalled by flags.
 //
 // A block writes a row to its own staging buffer, meets at a barrier, and then releases a flag to
-// the same block of each reader. A flag holds the epoch and the row's slot, so it only ever grows
-// and is never reset. Staging buffers are not cleared, and are rewritten two calls later.
+// the same block of each reader. Staging buffers are not cleared, and are rewritten two calls
+// later.
 #pragma once
 
 #include "device/stages/sources.cuh"
@@ -32,18 +32,16 @@ class Staging {
       if (reader != kEveryone && reader != peer) continue;
       // One fence on the path from the stores to the reader orders the two addresses.
       if (through_switch()) ptx::fence_aliases();
-      ptx::store_release(flag(peer, link_.rank()), mark(slot));
+      ptx::store_release(link_.flag(peer, link_.rank()), link_.mark(slot + 1));
     }
   }
 
   // The sum of every rank's staged row: in rank order, or in the switch's.
   CAR_DEVICE Words sum(int slot, const Part& part) const {
-    // A peer is at most one call ahead. Any other flag is old, even if the epoch has wrapped since.
-    constexpr uint64_t kAhead = uint64_t{2} << kFlagEpochShift;
     CAR_NO_UNROLL
     for (uint32_t first = 0; first < kWorld; first += kWarp) {
-      const uint64_t* theirs = flag(link_.rank(), watched(first));
-      link_.wait([&] { return ptx::load_acquire(theirs) - mark(slot) >= kAhead; },
+      const uint64_t* theirs = link_.flag(link_.rank(), watched(first));
+      link_.wait([&] { return !link_.has_reached(ptx::load_acquire(theirs), slot + 1); },
                  [&] { return watched(first); });
     }
     ptx::sync_warp();
@@ -87,12 +85,6 @@ class Staging {
   CAR_DEVICE uint32_t offset(int slot, const Part& part, int k) const {
     return link_.staging() + slot * kSpec.row_bytes + part.vector(k) * kWordBytes;
   }
-
-  CAR_DEVICE uint64_t* flag(int reader, int sender) const {
-    return &link_.control(reader)->flags[ptx::block() * kWorld + sender];
-  }
-
-  CAR_DEVICE uint64_t mark(int slot) const { return (link_.epoch() << kFlagEpochShift) + slot + 1; }
 
   const Params& p_;
   const Team& team_;

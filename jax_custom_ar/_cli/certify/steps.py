@@ -185,10 +185,15 @@ def _soak(order: Order) -> Answer:
         program = soak.program_of(draws, rounds, repeats)
         programs.append(jax.jit(ranks.map(lambda counts, _, run=program: run(*counts))))  # type: ignore[misc]
     calls = _QUICK_SOAK_CALLS if order.quick else _SOAK_CALLS
-    with ranks.connect(multicast=_needs_multicast(order.exchanges)):
+    with ranks.connect(multicast=_needs_multicast(order.exchanges)) as connection:
+        # These messages are too short for the planner to pipeline them by itself.
+        topologies = [connection.topology]
+        if "pipelined" in order.exchanges:
+            topologies.append(sweep.favouring("pipelined", connection.topology))
         counts = ranks.put((np.zeros(ranks.world, np.uint32), np.zeros(ranks.world, np.float32)))
         for run in range(-(-calls // (rounds * repeats * len(draws)))):
-            counts = programs[run % len(programs)](counts, None)
+            with car.declare_topology(topologies[run % len(programs) % len(topologies)]):
+                counts = programs[run % len(programs)](counts, None)
         made, wrong = (int(max(ranks.fetch(count).values())) for count in counts)
     return Answer("failed" if wrong else "passed", f"{wrong} of {made:,} calls were wrong")
 

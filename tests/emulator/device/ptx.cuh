@@ -84,6 +84,7 @@ inline uint32_t from_partner(uint32_t v, int xor_) { return from_lane(v, thread(
 inline void sync_warp() { machine::gather_warp(0); }
 inline void sync_block() { machine::any_in_block(false); }
 inline bool any_thread(bool condition) { return machine::any_in_block(condition); }
+inline bool any_with_signaller(bool condition) { return machine::any_in_block(condition, true); }
 
 template <class Pointer>
 Pointer aligned(Pointer at, int bytes) {

@@ -1,0 +1,69 @@
+"""When the planner takes the pipelined exchange."""
+
+import pytest
+
+import jax_custom_ar as car
+from jax_custom_ar._planner._route import Place, route
+from jax_custom_ar._planner._strategies import Request
+from tests.support.cases import Case, favouring
+from tests.support.lowering import custom_calls, lower_for_cuda
+
+
+def plan(strategy="two_shot", rows=2048, columns=8192, world=8, tuning=None, **more):
+    request = {"pipelines": more.pop("pipelines", True), "rows": rows, "columns": columns}
+    topology = car.Topology(world, "nvswitch", tuning=tuning)
+    place = Place(topology=topology, **{"multiprocessors": 24} | more)
+    return route(Request(strategy, world=world, **request), place)
+
+
+@pytest.mark.parametrize("world", [2, 4, 8])
+@pytest.mark.parametrize("strategy", ["two_shot", "deterministic"])
+def test_a_long_message_on_few_multiprocessors_is_pipelined(strategy, world):
+    chosen = plan(strategy, world=world)
+    assert (chosen.strategy, chosen.exchange, chosen.exact) == ("two_shot", "pipelined", True)
+    assert chosen.multiprocessors == 48
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"multiprocessors": 132},
+        {"multiprocessors": None},
+        {"rows": 255},
+        {"columns": 8196},
+        {"columns": 16384},
+        {"columns": 1024, "rows": 16384},
+        {"pipelines": False},
+        {"workspace_bytes": 32 << 20},
+        {"world": 16},
+    ],
+    ids=str,
+)
+def test_anything_else_polls(change):
+    chosen = plan(**change)
+    assert (chosen.exchange, chosen.multiprocessors) == ("two_shot", 0)
+
+
+def test_a_table_overrules_that_for_the_calls_that_it_takes():
+    for_it, against = (favouring([name], 8, "nvswitch") for name in ("pipelined", "two_shot"))
+    assert plan(tuning=against).exchange == "two_shot"
+    assert plan(tuning=for_it, rows=1, multiprocessors=None).exchange == "pipelined"
+    assert plan(tuning=for_it, columns=8196).exchange == "two_shot"
+
+
+@pytest.mark.parametrize(
+    ("options", "exchange"),
+    [
+        ({"quant": "block128"}, "pipelined"),
+        ({"quant": "row"}, "pipelined"),
+        ({"quant": "block37"}, "two_shot"),
+        ({"quant": "block4"}, "two_shot"),
+        ({"source": "sum"}, "two_shot"),
+        ({"norm": False, "shape": (3, 1027)}, "two_shot"),
+    ],
+    ids=str,
+)
+def test_the_call_holds_the_exchange_and_its_budget(options, exchange):
+    (call,) = custom_calls(lower_for_cuda(Case("pipelined", **options), None).as_text())
+    assert call.attributes["exchange"] == exchange
+    assert f"multiprocessors = {48 * (exchange == 'pipelined')} " in call.text
