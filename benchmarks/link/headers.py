@@ -14,7 +14,7 @@ _PATCHES = {
     _LINK: {
         "&control(peer)->headers[epoch_ & 1][rank()]": "&control(0)->headers[epoch_ & 1][peer]",
         "uint64_t since = 0;": "... paced.begin_polls();",
-        "agreed_ = true;": "... paced.end_polls();",
+        "ptx::pause();\n    }": "... paced.end_polls();",
         " private:": "Paced paced; CAR_DEVICE const Peers& peers() const { return *peers_; } ...",
     },
     "device/transport/lamport.cuh": {
@@ -41,9 +41,9 @@ _PATCHES = {
     "device/transport/rings.cuh": {
         "link_.distance(after(between))": "link_.distance(0)",
         "link_.flag(after(between), rank_)": "link_.flag(0, before(between))",
-        "link_.acquire_headers();": "... PacedSteps paced(rows);",
-        "ptx::any_with_signaller(link_.failed());": (
-            "paced.await(); ... paced.start(link_.peers(), step);"
+        "link_.acquire_headers_if(signals());": "... PacedSteps paced(rows);",
+        "link_.meet_signaller();": (
+            "if (signals()) paced.await(); ... if (signals()) paced.start(link_.peers(), step);"
         ),
     },
 }

@@ -144,15 +144,20 @@ class Chooser {
                        !experts() && !call_.first.rows && !call_.next.rows;
     const int row_vectors = spec_.columns / call_.values_per_word();
     if (!takes || row_vectors > kGeneralVectors) return {};
-    // A team alternates between computing and storing, so a second one fills the gaps. Two of the
-    // longest rows fit a multiprocessor only with four vectors a thread.
-    const bool computes = spec_.norm || spec_.program;
-    if (row_vectors > kGeneralVectors / 2 && computes && spec_.is_light() && !spec_.subtract_mean) {
-      const Fit paired = pipeline_of(row_vectors, kMostVectors);
-      if (paired.teams >= 2 * std::min(limits_.multiprocessors, kFewestPairedPipelines))
-        return paired;
+    const bool is_long = row_vectors > kGeneralVectors / 2;
+    // With its signallers, a full multiprocessor leaves each thread 96 registers.
+    if (spec_.operand_words() > 6) {
+      return pipeline_of(row_vectors, is_long ? kMostVectors : 2, kMostThreads / 2);
     }
-    return pipeline_of(row_vectors, 2);
+    // A team alternates between computing and storing, so a second one fills the gaps. Two long
+    // rows fit a multiprocessor only with four vectors a thread.
+    const bool light = spec_.is_light() && !spec_.subtract_mean && spec_.bias == Stored::kAbsent;
+    if (is_long && light && (spec_.norm || spec_.program)) {
+      const Fit paired = pipeline_of(row_vectors, kMostVectors, kMostThreads);
+      const int wanted = 2 * std::min(limits_.multiprocessors, kFewestPairedPipelines);
+      if (paired.teams >= wanted) return paired;
+    }
+    return pipeline_of(row_vectors, 2, kMostThreads);
   }
 
   Fit leaves() const {
@@ -174,11 +179,11 @@ class Chooser {
   bool experts() const { return spec_.source != SourceKind::kPlain; }
   bool streams() const { return p_.total_rows >= int64_t(kStreamRows) * limits_.multiprocessors; }
 
-  Fit pipeline_of(int row_vectors, int vectors) const {
+  Fit pipeline_of(int row_vectors, int vectors, int most_threads) const {
     Spec s = spec_;
     s.vectors = vectors;
     s.threads = round_up(ceil_div(row_vectors, vectors), kWarpThreads);
-    int bundle = std::min(kMostThreads / s.threads, kMostPipelinesEach);
+    int bundle = std::min(most_threads / s.threads, kMostPipelinesEach);
     const int bytes = bundle * s.threads * vectors * kWordBytes;
     s.depth = std::min(kPipelineBytes / bytes, kMostDepth);
     s.step = std::max(1, std::min(kStepRows, kStepBytes / bytes) / s.world);

@@ -15,6 +15,7 @@ from tests.support.unfused import assert_close, normal
 from tests.support.ways import AXIS
 
 pytestmark = ON_KERNELS
+OPERANDS = ("residual", "weight", "bias", "pre_weight", "norm_bias")
 FORMS = (
     {},
     {"norm": False},
@@ -73,6 +74,7 @@ def test_rings_are_written_again(ranks, case):
         on("pipelined", shape=(5, 8200), norm=False, world=3),
         on("pipelined", shape=(8,), norm=False),
         on("pipelined", shape=(4, 8192), half="gather", quant="int8", keep_norm=True),
+        on("pipelined", shape=(4, 5120), **dict.fromkeys(OPERANDS, "f32")),
         on("pipelined", shape=(2, 6, 512), half="gather", norm=False, dimension=1),
         on("pipelined", shape=(2, 6, 512), half="scatter", norm=False, dimension=2),
         on("pipelined", shape=(16, 64), world=8, half="gather"),

@@ -63,7 +63,7 @@ def pipelined_calls():
         "norm": (True, True, False),
         "keep_norm": (False, True),
     }
-    heaviest = [Case("pipelined", w, shape=(8, 8192), **_EVERYTHING) for w in (2, 8)]
+    heaviest = [Case("pipelined", 8, shape=(8, h), **_EVERYTHING) for h in (4096, 8192)]
     return [*cases.pairwise(Case("pipelined"), **factors), *heaviest]
 
 

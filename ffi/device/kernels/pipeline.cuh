@@ -34,21 +34,14 @@ class PipelinedTeam {
       : p_(p), team_(p), rings_(rings), rows_(rows) {}
 
   CAR_DEVICE void run() {
-    CAR_UNROLL
-    for (int read = 0; read < kPipeline.depth; ++read) fetch(read);
-    CAR_NO_UNROLL
-    for (; round_ < rows_ + kPipeline.last_lag(); ++round_) {
-      if (round_ % kPipeline.step == 0) rings_.start_step();
-      team_.start_visit();
-      const Row own = row_of(rings_.rank(), kPipeline.own_lag);
-      Ending ending = ending_of(own);
-      // Its operands then arrive during the peers' turns, if those need no registers for their own.
-      if (!kSendsSums && own.is_real) prefetch(ending);
-      CAR_NO_UNROLL
-      for (uint32_t between = 0; between < kWorld - 1; ++between) serve_peer(between);
-      finish_own(own, ending);
-      if constexpr (kRecords) publish();
+    if (!Rings::signals()) {
+      CAR_UNROLL
+      for (int read = 0; read < kPipeline.depth; ++read) fetch(read);
     }
+    rings_.each_round(rows_, [&](int round) {
+      round_ = round;
+      run_round();
+    });
   }
 
   // For the epilogue. A whole team learns of a failure at once.
@@ -56,6 +49,18 @@ class PipelinedTeam {
   CAR_DEVICE bool rank_has_failed() const { return failed(); }
 
  private:
+  CAR_DEVICE void run_round() {
+    team_.start_visit();
+    const Row own = row_of(rings_.rank(), kPipeline.own_lag);
+    Ending ending = ending_of(own);
+    // Its operands then arrive during the peers' turns, if those need no registers for their own.
+    if (!kSendsSums && own.is_real) prefetch(ending);
+    CAR_NO_UNROLL
+    for (uint32_t between = 0; between < kWorld - 1; ++between) serve_peer(between);
+    finish_own(own, ending);
+    if constexpr (kRecords) publish();
+  }
+
   CAR_DEVICE Row row_of(uint32_t owner, int lag) const {
     const int index = round_ - lag;
     const uint32_t in_share = p_.first_row + ptx::block() + index * ptx::blocks();
@@ -278,8 +283,8 @@ CAR_DEVICE void pipeline(const Params& p) {
   link.open(link.load_start());
   Rings rings(p, link);
   const int rows = ceil_div(p.rows / kWorld + ptx::blocks() - ptx::block(), ptx::blocks()) - 1;
-  if (ptx::thread() >= kThreads) return rings.signal(rows);
   PipelinedTeam<Ending>(p, rings, rows).run();
+  if (Rings::signals()) return;
   link.close();
   if ((kSpec.swizzled || kRareTiles) && p.first_row == 0) zero_scale_padding(p);
 }

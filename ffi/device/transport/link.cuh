@@ -120,13 +120,18 @@ class Link {
   }
 
   // A wait for the headers alone, after which this rank may write what peers read in the last call.
-  CAR_DEVICE void acquire_headers() {
-    wait([] { return false; }, [] { return 0; });
+  // A warp that leaves it out must hear from one that has not.
+  CAR_DEVICE void acquire_headers_if(bool wanted) {
+    if (wanted) wait([] { return false; }, [] { return 0; });
     CAR_NO_UNROLL
-    for (uint32_t first = 0; first < kWorld; first += kWarp) {
+    for (uint32_t first = 0; wanted && first < kWorld; first += kWarp) {
       ptx::load_acquire(&control(rank())->headers[epoch_ & 1][watched(first)]);
     }
+    agreed_ = true;
   }
+
+  // A barrier of a pipeline's block, after which all of it has failed if any has.
+  CAR_DEVICE void meet_signaller() { failed_ = ptx::any_with_signaller(failed_); }
 
   // Adds this block's share of one epoch. All of its threads have read the counter by the barrier,
   // and the counter reaches the next epoch only once every block has been here.

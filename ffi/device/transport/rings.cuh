@@ -42,19 +42,30 @@ class Rings {
   }
 
   // After a failure the team must neither read its ring nor write to a peer's.
-  CAR_DEVICE bool failed() const { return failed_; }
-  CAR_DEVICE void start_step() { failed_ = ptx::any_with_signaller(false); }
+  CAR_DEVICE bool failed() const { return link_.failed(); }
 
-  // All that the signaller does, in a block that has so many rows of each share.
-  CAR_DEVICE void signal(int rows) {
-    const int steps = ceil_div(rows + kPipeline.last_lag(), kPipeline.step);
-    const int last = ceil_div(rows + kPipeline.writing_lag(), kPipeline.step);
-    link_.acquire_headers();
+  CAR_DEVICE static bool signals() { return ptx::thread() >= kThreads; }
+
+  // The whole block calls this, and its team runs `work(round)`. The block has `rows` of each
+  // share. Team and signaller meet at one instruction, since compute-sanitizer refuses two.
+  template <class Work>
+  CAR_DEVICE void each_round(int rows, Work work) {
+    auto is_told = [&](int step) {
+      return step > 0 && (step - 1) * kPipeline.step < rows + kPipeline.writing_lag();
+    };
+    link_.acquire_headers_if(signals());
     CAR_NO_UNROLL
-    for (int step = 0; step < steps; ++step) {
-      if (step > 1 && step - 1 <= last) await(step - 1);
-      ptx::any_with_signaller(link_.failed());
-      if (step > 0 && step <= last && !link_.failed()) tell(step);
+    for (int round = 0; round < rows + kPipeline.last_lag();) {
+      const int step = uint32_t(round) / kPipeline.step;
+      if (signals() && is_told(step - 1)) await(step - 1);
+      link_.meet_signaller();
+      if (signals()) {
+        if (is_told(step) && !failed()) tell(step);
+        round += kPipeline.step;
+        continue;
+      }
+      do work(round);
+      while (uint32_t(++round) % kPipeline.step);
     }
   }
 
@@ -90,7 +101,6 @@ class Rings {
   Link& link_;
   const uint32_t rank_;
   char* const first_;
-  bool failed_ = false;
 };
 
 }  // namespace car
