@@ -106,7 +106,7 @@ def attributes_of(call: Call, operands: Types, plan: Plan, group: str) -> dict[s
         "columns": columns,
         "run_rows": run_rows if group else 0,
         "exchange": exchange,
-        "multiprocessors": 0 if "ticket" in operands else plan.multiprocessors,
+        **({"multiprocessors": plan.multiprocessors} if plan.multiprocessors else {}),
         "second_island": sum(1 << rank for island in plan.islands[1:] for rank in island),
         **call.source.attributes(),
         **call.epilogue_attributes(operands, columns),

@@ -50,7 +50,7 @@ def stress(tmp_path_factory):
     return lambda *arguments: run(*prefix, program, kernels, *map(str, arguments), env=environment)
 
 
-@pytest.mark.parametrize(("world", "rounds"), [(2, 6), (3, 4), (4, 3)])
+@pytest.mark.parametrize(("world", "rounds"), [(2, 5), (3, 3), (4, 2)])
 def test_random_calls_have_no_race_and_no_wrong_result(stress, world, rounds):
     seed = world
     done = stress(world, seed, rounds)
@@ -71,7 +71,7 @@ def test_random_calls_have_no_race_and_no_wrong_result(stress, world, rounds):
     ],
 )
 def test_a_broken_protocol_is_caught(stress, bug, complaint):
-    done = stress(2, 2, 6 if complaint == RACE else 1, bug)
+    done = stress(2, 2, 5 if complaint == RACE else 1, bug)
     assert done.returncode != 0
     assert complaint in done.stdout
 

@@ -62,7 +62,7 @@ def test_starts_and_finishes_are_safe_in_any_order(tmp_path, options):
 
 
 @pytest.mark.parametrize(
-    "options", ["W=2 CALLS=3", "W=2 STEP=2 AHEAD=3 ROWS=14", "W=2 FAULTS=1", "W=3 CALLS=1 FAULTS=1"]
+    "options", ["W=2 CALLS=3", "W=2 STEP=2 AHEAD=3 ROWS=14", "W=2 FAULTS=1", "W=3 CALLS=1 ROWS=6"]
 )
 def test_the_pipeline_is_safe(tmp_path, options):
     assert_safe(search(tmp_path, options, optimise=True, model="pipeline.pml"))

@@ -66,4 +66,4 @@ def test_a_table_overrules_that_for_the_calls_that_it_takes():
 def test_the_call_holds_the_exchange_and_its_budget(options, exchange):
     (call,) = custom_calls(lower_for_cuda(Case("pipelined", **options), None).as_text())
     assert call.attributes["exchange"] == exchange
-    assert f"multiprocessors = {48 * (exchange == 'pipelined')} " in call.text
+    assert ("multiprocessors = 48 " in call.text) == (exchange == "pipelined")
