@@ -169,33 +169,27 @@ CAR_DEVICE uint32_t from_partner(uint32_t v, int xor_) {
 CAR_DEVICE uint32_t largest_in_warp(uint32_t v) { return __reduce_max_sync(kAllLanes, v); }
 CAR_DEVICE bool any_lane(bool condition) { return __any_sync(kAllLanes, condition); }
 CAR_DEVICE void sync_warp() { __syncwarp(); }
+CAR_DEVICE bool any_thread(bool condition) { return __syncthreads_or(condition); }
 
-template <int kBarrier, int kCount>
-CAR_DEVICE bool any_at_barrier(bool condition) {
+// This leaves out a pipeline's signaller.
+CAR_DEVICE void sync_block() {
+  if constexpr (kSpec.pipelined()) {
+    asm volatile("bar.sync %0, %1;" ::"r"(2 * in_bundle()), "n"(kThreads) : "memory");
+  } else {
+    __syncthreads();
+  }
+}
+
+// A pipeline's `any_thread`.
+CAR_DEVICE bool any_with_signaller(bool condition) {
   uint32_t any;
   asm volatile(
       "{ .reg .pred own, any; setp.ne.u32 own, %1, 0; barrier.red.or.pred any, %2, %3, own;"
       "  selp.u32 %0, 1, 0, any; }"
       : "=r"(any)
-      : "r"(int(condition)), "r"(2 * in_bundle() + kBarrier), "n"(kCount)
+      : "r"(int(condition)), "r"(2 * in_bundle() + 1), "n"(kSpec.block_threads())
       : "memory");
   return any;
-}
-
-// The first two leave out a pipeline's signaller.
-CAR_DEVICE void sync_block() {
-  if constexpr (kSpec.pipelined())
-    asm volatile("bar.sync %0, %1;" ::"r"(2 * in_bundle()), "n"(kThreads) : "memory");
-  if constexpr (!kSpec.pipelined()) __syncthreads();
-}
-
-CAR_DEVICE bool any_thread(bool condition) {
-  if constexpr (kSpec.pipelined()) return any_at_barrier<0, kSpec.threads>(condition);
-  return __syncthreads_or(condition);
-}
-
-CAR_DEVICE bool any_with_signaller(bool condition) {
-  return any_at_barrier<1, kSpec.block_threads()>(condition);
 }
 
 // Memory. Accesses keep their order, so a load is in flight from where it is written, and they take

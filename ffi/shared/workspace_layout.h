@@ -3,7 +3,8 @@
 //   Control | Lamport buffers 0, 1 | staging buffers 0, 1 | the pair's Control | its buffers 0, 1
 //
 // A start and its finish have a channel of their own, so that any calls may run between them.
-// Call e of a channel uses the buffers e & 1. Their places depend on the workspace's size alone.
+// Call e of a channel uses the buffers e & 1, but a pipeline's rings take both staging buffers.
+// Their places depend on the workspace's size alone.
 #pragma once
 
 #include "shared/params.h"

@@ -204,7 +204,7 @@ class PipelinedTeam {
       if (!kScatters || sender == rings_.rank()) {
         fetch_x(own);
       } else {
-        fetch_sent(own, rings_.ranks_since(sender), 0);
+        fetch_sent(own, rings_.before(sender), 0);  // `before` is its own inverse
       }
       if (sender == 0) warm(own);
     } else {

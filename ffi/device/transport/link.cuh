@@ -26,7 +26,6 @@ class Link {
   CAR_DEVICE char* multicast_view() const {
     return kSpec.multicast ? peers_->multicast_view : nullptr;
   }
-  CAR_DEVICE uint64_t epoch() const { return epoch_; }
   CAR_DEVICE bool failed() const { return failed_; }
   CAR_DEVICE bool rank_has_failed() const { return ptx::load_relaxed(&control(rank())->failure); }
   CAR_DEVICE Control* control(uint32_t rank) const { return control_of(*peers_, rank); }

@@ -29,7 +29,6 @@ class Rings {
   CAR_DEVICE uint32_t before(uint32_t between) const {
     return wrapped(rank_ + kWorld - 1 - between);
   }
-  CAR_DEVICE uint32_t ranks_since(uint32_t sender) const { return before(sender); }
 
   // Where `before(between)` puts one of its reads of the row `index`.
   CAR_DEVICE const char* inbox(uint32_t index, uint32_t between, int read) const {
