@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from numpy.lib.stride_tricks import as_strided
 
 import jax_custom_ar as car
 from jax_custom_ar._call._quant import Quant
@@ -37,7 +38,8 @@ _ROUNDING = {"bfloat16": 0.015, "float16": 0.002, "float32": 1e-5}
 _QUANT_ERROR = {"fp8": 0.035, "nvfp4": 0.12, "dynamic_fp8": 0.035, "mxfp8": 0.035}
 _WIRE_ERROR = 0.055
 _CHECKED_ROWS = 16
-_POOL = 1_000_003  # A prime, so that no two rows start at the same value.
+# Primes, so that rows seldom start at the same value. The steps are from the last dimension on.
+_POOL, _STEPS = 1_000_003, (1, 67, 10_007, 100_003)
 _F32 = jnp.float32
 
 
@@ -52,10 +54,10 @@ def _pool(dtype: str) -> np.ndarray:
 
 @functools.lru_cache(maxsize=8)
 def gaussian(shape: tuple[int, ...], dtype: str, seed: int) -> np.ndarray:
-    """Standard normal values. They repeat every million, because drawing more takes seconds."""
-    size, start = math.prod(shape), seed * 104_729 % _POOL
-    pool = _pool(dtype)
-    return np.tile(pool, -(-(start + size) // _POOL))[start : start + size].reshape(shape)
+    """Standard normal values. Rows are overlapping views, as gigabytes take seconds to fill."""
+    steps, start, pool = np.flip(_STEPS[: len(shape)]), seed * 104_729 % _POOL, _pool(dtype)
+    values = np.tile(pool, (start + np.dot(shape, steps)) // _POOL + 1)[start:]
+    return as_strided(values, shape, steps * values.itemsize, writeable=False)
 
 
 @dataclasses.dataclass(frozen=True)
