@@ -16,13 +16,15 @@ from pathlib import Path
 
 from benchmarks.survey.adapters import DEVICES
 from benchmarks.survey.catalogue import MODELS, REPOSITORIES
-from benchmarks.survey.compare import Comparison
+from benchmarks.survey.compare import Comparison, Training
 from jax_custom_ar._base import _text
 from jax_custom_ar._cli import arguments
 
 _ROOT = Path(__file__).parents[2]
-# Of the largest logit. In bfloat16, other rounding in two layers comes to about 1%.
+# Of the largest logit, or of each gradient. In bfloat16, other rounding comes to about 1%.
 _TOLERANCE = 0.05
+# A loss is a mean over many tokens, so it is held to one step of bfloat16.
+_LOSS_TOLERANCE = 2**-7
 _ERROR_LINES = 25
 
 
@@ -37,6 +39,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--jobs", type=count, default=1, help="models at once (default: 1)")
     add("--timeout", type=count, default=600, help="seconds for each model (default: 600)")
     add("--verbose", action="store_true", help="list the fused sums too")
+    add("--report", action="store_true", help="print each model's whole report")
     return parser
 
 
@@ -87,9 +90,17 @@ def _run(name: str, checkout: Path, timeout: int) -> Comparison | str:
 def _failure(outcome: Comparison | str) -> str:
     if isinstance(outcome, str):
         return outcome
+    training = outcome.training
     if not 0 < outcome.magnitude < float("inf"):
-        return f"without fuse its largest logit is {outcome.magnitude}, so nothing can be compared"
-    if not outcome.difference <= _TOLERANCE * outcome.magnitude:
+        largest = f"largest {'gradient' if training else 'logit'} is {outcome.magnitude}"
+        return f"without fuse its {largest}, so nothing can be compared"
+    if training:
+        if not training["loss_error"] <= _LOSS_TOLERANCE:
+            return f"fuse changes its loss by more than {_LOSS_TOLERANCE:.1%}"
+        if not training["gradient_error"] <= _TOLERANCE:
+            weight = training["worst_gradient"]
+            return f"fuse changes the gradient of {weight} by more than {_TOLERANCE:.0%}"
+    elif not outcome.difference <= _TOLERANCE * outcome.magnitude:
         return f"fuse changes its logits by more than {_TOLERANCE:.0%} of the largest"
     return ""
 
@@ -106,12 +117,45 @@ def _row(outcome: Comparison | str) -> list[str]:
     return [before, after, sums, str(outcome.before_norm), *logits]
 
 
-def _notes(outcome: Comparison | str, verbose: bool) -> list[str]:
+def _training_row(outcome: Comparison, training: Training) -> list[str]:
+    total = training["activation_bytes"]
+    return [
+        f"{len(outcome.fused)} of {len(outcome.fused) + len(outcome.missed)}",
+        f"{total / 2**20:.2f}",
+        f"{training['bytes_ours'] / total:.1%}" if total else "",
+        f"{training['other_bytes'] / 2**20:.2f}",
+        f"{training['memory']:.3f}",
+        f"{training['compiling']:.2f}",
+        f"{training['loss_error']:.1e}",
+        f"{training['gradient_error']:.1e}",
+    ]
+
+
+def _print_tables(outcomes: dict[str, Comparison | str]) -> None:
+    passes, steps = [], []
+    for name, outcome in outcomes.items():
+        if isinstance(outcome, Comparison) and outcome.training:
+            steps.append([name, *_training_row(outcome, outcome.training)])
+        else:
+            passes.append([name, *_row(outcome)])
+    if passes:
+        header = ["model", "collectives before", "after", "sums fused", "missed before a norm"]
+        print(f"\n{_text.table([*header, 'difference', 'largest logit'], passes, left=3)}")
+    if steps:
+        header = ["training step", "sums fused", "activations, MiB", "ours", "weights, MiB"]
+        header += ["peak memory", "compile time", "loss error", "gradient error"]
+        print(f"\n{_text.table(header, steps, left=1)}")
+        print("Bytes are those on the tensor axis. Memory and time are with fuse, over without.")
+
+
+def _notes(outcome: Comparison | str, verbose: bool, report: bool) -> list[str]:
     notes = [f"FAILED: {failure}"] if (failure := _failure(outcome)) else []
     if isinstance(outcome, Comparison):
         before, after = sum(outcome.before.values()), sum(outcome.after.values())
         if after > before:
             notes.append(f"fuse adds collectives: {before} before, {after} after")
+        if report:
+            return [*notes, *outcome.report.splitlines()]
         sites = [f"fused  {site}" for site in outcome.fused if verbose]
         sites += [f"missed {site}" for site in outcome.missed]
         notes += [
@@ -133,12 +177,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         running = pool.map(lambda name: _run(name, checkouts[name], options.timeout), checkouts)
         for name, outcome in zip(checkouts, running, strict=True):
             outcomes[name] = outcome
-            notes = _notes(outcome, options.verbose) or ["every sum is fused"]
+            notes = _notes(outcome, options.verbose, options.report) or ["every sum is fused"]
             print("\n  ".join([name, *notes]).replace(f"{checkouts[name]}/", ""), flush=True)
-    header = ["model", "collectives before", "after", "sums fused", "missed before a norm"]
-    header += ["difference", "largest logit"]
-    rows = [[name, *_row(outcome)] for name, outcome in outcomes.items()]
-    print(f"\n{_text.table(header, rows, left=3)}")
+    _print_tables(outcomes)
     return int(any(map(_failure, outcomes.values())))
 
 

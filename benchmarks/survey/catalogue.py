@@ -49,12 +49,14 @@ def _example(name: str, /, function: str = "", **options: Any) -> Model:
     return Model(EXAMPLES, file, function or name, options)
 
 
-def _maxtext(decoder: str, function: str = "forward") -> Model:
-    return Model(MAXTEXT, f"src/maxtext/models/{decoder}.py", function, {"decoder": decoder})
+def _maxtext(decoder: str, function: str = "forward", **options: Any) -> Model:
+    file = f"src/maxtext/models/{decoder}.py"
+    return Model(MAXTEXT, file, function, {"decoder": decoder, **options})
 
 
 _SGLANG_LINEAR = "python/sgl_jax/srt/layers/linear.py"
 _SKYRL_QWEN3, _VIT = "skyrl/tx/models/qwen3.py", "big_vision/models/vit.py"
+_GEMMA = "examples/gemma/transformer.py"
 _FLUX = "src/maxdiffusion/models/flux/transformers/transformer_flux_flax.py"
 MODELS = {
     "llama3": _example("llama3"),
@@ -67,12 +69,11 @@ MODELS = {
     "gemma4": _example("gemma4"),
     "nemotron3": _example("nemotron3"),
     "maxtext-llama2": _maxtext("llama2"),
-    "maxtext-llama2-grad": _maxtext("llama2", "gradient"),
     "maxtext-gemma2": _maxtext("gemma2"),
     "maxtext-qwen3": _maxtext("qwen3"),
     "maxtext-mixtral": _maxtext("mixtral"),
     "bonsai-qwen3": Model(BONSAI, "bonsai/models/qwen3/modeling.py", "qwen3"),
-    "flax-gemma": Model(FLAX, "examples/gemma/transformer.py", "gemma"),
+    "flax-gemma": Model(FLAX, _GEMMA, "gemma"),
     "sglang-layers": Model(SGLANG, _SGLANG_LINEAR, "layers"),
     "sglang-layers-fp8": Model(SGLANG, _SGLANG_LINEAR, "layers", {"fp8": True}),
     "skyrl-qwen3": Model(SKYRL, _SKYRL_QWEN3, "qwen3", {"adapters": 0}),
@@ -81,4 +82,10 @@ MODELS = {
     "vit": Model(VISION, _VIT, "vit", {"scan": False}),
     "vit-scan": Model(VISION, _VIT, "vit", {"scan": True}),
     "flux": Model(DIFFUSION, _FLUX, "flux"),
+    "train-maxtext": _maxtext("llama2", "train"),
+    "train-maxtext-sequence": _maxtext("llama2", "train", axis="tensor_sequence"),
+    "train-skyrl-lora": Model(SKYRL, _SKYRL_QWEN3, "train", {"adapters": 4}),
+    "train-skyrl-lora-fsdp": Model(SKYRL, _SKYRL_QWEN3, "train", {"adapters": 4, "fsdp": 2}),
+    "train-flax-gemma": Model(FLAX, _GEMMA, "train"),
+    "train-vit": Model(VISION, _VIT, "train"),
 }

@@ -4,18 +4,32 @@ import collections
 import dataclasses
 import json
 import sys
-from collections.abc import Callable
+import time
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypedDict
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jax_custom_ar as car
-from benchmarks.survey.adapters import Program
+from benchmarks.survey.adapters import TOKEN_FACTOR, Program
 from benchmarks.survey.catalogue import MODELS
 from jax_custom_ar._fuse import _compiled
+
+
+class Training(TypedDict):
+    """What is known of a training step alone. An error is relative, in the Euclidean norm."""
+
+    loss_error: float
+    gradient_error: float  # of the one array of weights where it is largest
+    worst_gradient: str  # that array
+    activation_bytes: int  # of the collectives on the tensor axis, as are the next two
+    bytes_ours: int  # the part of those that our calls exchange
+    other_bytes: int  # of weights and their gradients
+    memory: float  # XLA's arguments, results and temporaries with `fuse`, over that without
+    compiling: float  # the same for the processor's time to trace and compile
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,9 +39,10 @@ class Comparison:
     Attributes:
       before, after: how many collectives of each kind the compiled program has.
       fused, missed: a line of the report for each sum.
-      difference: the largest between the two results.
+      difference: the largest between the two results, which for a training step are gradients.
       magnitude: the largest in the result without `fuse`.
       before_norm: how many of `missed` a norm follows.
+      report: all that `fuse` reports.
     """
 
     before: dict[str, int]
@@ -37,6 +52,8 @@ class Comparison:
     difference: float
     magnitude: float
     before_norm: int = 0
+    report: str = ""
+    training: Training | None = None
 
 
 def _varied(weights: Any) -> Any:
@@ -55,26 +72,79 @@ def _varied(weights: Any) -> Any:
     return jax.tree.map(vary, weights)
 
 
-def _run(step: Callable[..., Any], args: tuple[Any, ...]) -> tuple[dict[str, int], np.ndarray]:
-    program = step.lower(*args).compile()  # type: ignore[attr-defined]
+class _Run(NamedTuple):
+    kinds: dict[str, int]
+    result: dict[str, np.ndarray]  # by each leaf's path
+    memory: int
+    seconds: float
+
+
+def _run(step: Any, args: tuple[Any, ...]) -> _Run:
+    jax.clear_caches()
+    start = time.process_time()  # which other work on the machine changes little
+    program = step.lower(*args).compile()
+    seconds = time.process_time() - start
     kinds = collections.Counter(c.kind for c in _compiled.collectives(program.as_text()))
-    leaves = jax.tree.leaves(program(*args)[0])
-    return dict(kinds), np.concatenate([np.asarray(leaf, np.float32).ravel() for leaf in leaves])
+    leaves = jax.tree.leaves_with_path(program(*args)[0])
+    result = {jax.tree_util.keystr(path): np.asarray(leaf, np.float32) for path, leaf in leaves}
+    # For CPUs, `peak_memory_in_bytes` leaves out the temporaries.
+    sizes = program.memory_analysis()
+    memory = sizes.argument_size_in_bytes + sizes.output_size_in_bytes + sizes.temp_size_in_bytes
+    return _Run(dict(kinds), result, memory, seconds)
+
+
+def _training(before: _Run, after: _Run, sites: Sequence[Any], axis: str) -> Training:
+    def error(name: str) -> float:
+        difference = np.linalg.norm(after.result[name] - before.result[name])
+        return float(difference and difference / np.linalg.norm(before.result[name]))
+
+    loss, *gradients = before.result
+    worst = gradients[np.argmax([error(name) for name in gradients])]  # a NaN comes first
+    sizes = {"ours": 0, "xla": 0, "other": 0}
+    for site in sites:
+        if axis in site.axes:
+            kind = "other" if site.nbytes % TOKEN_FACTOR else site.exchanged_by
+            sizes[kind] += site.nbytes * site.count
+    return Training(
+        loss_error=error(loss),
+        gradient_error=error(worst),
+        worst_gradient=worst.removeprefix("[1]"),
+        activation_bytes=sizes["ours"] + sizes["xla"],
+        bytes_ours=sizes["ours"],
+        other_bytes=sizes["other"],
+        memory=after.memory / before.memory,
+        compiling=after.seconds / before.seconds,
+    )
 
 
 def compare(program: Program) -> Comparison:
     args = _varied(program.weights), *program.inputs
-    step = jax.jit(program.step)
+    step, axis = jax.jit(program.step), program.tensor_axis
     with jax.set_mesh(program.mesh):
-        before, wanted = _run(step, args)
-        after, got = _run(fused := car.fuse(step), args)
+        if axis:
+            step.lower(*args)  # so that neither time has the imports of a first trace
+        before, after = _run(step, args), _run(fused := car.fuse(step), args)
         report = fused.report(*args)
-    sites = [*map(str, report.fused)], [*map(str, report.missed)]
-    sizes = float(abs(got - wanted).max()), float(abs(wanted).max())
-    return Comparison(before, after, *sites, *sizes, sum(s.before_norm for s in report.missed))
+    # A loss would hide that every gradient is zero.
+    wanted, got = (
+        np.concatenate([*map(np.ravel, run.result.values())][bool(axis) :])
+        for run in (before, after)
+    )
+    return Comparison(
+        before.kinds,
+        after.kinds,
+        fused=[*map(str, report.fused)],
+        missed=[*map(str, report.missed)],
+        difference=float(abs(got - wanted).max()),
+        magnitude=float(abs(wanted).max()),
+        before_norm=sum(site.before_norm for site in report.missed),
+        report=str(report),
+        training=_training(before, after, report.collectives, axis) if axis else None,
+    )
 
 
 if __name__ == "__main__":
     name, checkout, path = sys.argv[1:]
+    jax.config.update("jax_enable_compilation_cache", False)  # MaxText would use one
     comparison = compare(MODELS[name].build(Path(checkout)))
     Path(path).write_text(json.dumps(dataclasses.asdict(comparison)))

@@ -6,9 +6,15 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 DEVICES = 4
 ROWS, CONTEXT = 8, 32
+# In a training step this divides the number of tokens, and so the size of every activation. It
+# divides the size of no weight, which is how the survey tells them apart.
+TOKEN_FACTOR = 7
+# With few tokens the partitioner would move weights in place of activations.
+LENGTH, FSDP, TENSOR = 16 * TOKEN_FACTOR, 2, 2
 HIDDEN, MLP, VOCAB, LAYERS = 256, 1024, 512, 2
 
 
@@ -19,6 +25,34 @@ class Program(NamedTuple):
     weights: Any
     inputs: tuple[Any, ...]
     mesh: jax.sharding.Mesh
+    tensor_axis: str = ""  # only a training step has it
+
+
+def training(
+    loss: Callable[..., jax.Array],
+    weights: Any,
+    inputs: tuple[Any, ...],
+    mesh: jax.sharding.Mesh,
+    tensor_axis: str,
+) -> Program:
+    """A step of gradient descent on `loss(weights, *inputs)`. Its result is (loss, gradients)."""
+
+    def step(weights: Any, *inputs: Any) -> tuple[Any, Any]:
+        value, gradients = jax.value_and_grad(loss)(weights, *inputs)
+        return (value, gradients), jax.tree.map(lambda w, g: w - 0.01 * g, weights, gradients)
+
+    return Program(step, weights, inputs, mesh, tensor_axis)
+
+
+def text(sharding: jax.sharding.Sharding) -> tuple[jax.Array, jax.Array]:
+    """A training step's tokens, and the token after each."""
+    tokens = np.random.default_rng(0).integers(1, VOCAB, (ROWS, LENGTH + 1), np.int32)
+    return jax.device_put((tokens[:, :-1], tokens[:, 1:]), sharding)
+
+
+def cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    wanted = jax.nn.one_hot(labels, logits.shape[-1])
+    return -jnp.sum(wanted * jax.nn.log_softmax(logits.astype(jnp.float32)), axis=-1).mean()
 
 
 def new_tokens() -> jax.Array:
@@ -26,8 +60,8 @@ def new_tokens() -> jax.Array:
     return jnp.arange(1, ROWS + 1, dtype=jnp.int32)[:, None]
 
 
-def images() -> jax.Array:
-    return jax.random.normal(jax.random.key(0), (2, 32, 32, 3))
+def images(count: int = 2) -> jax.Array:
+    return jax.random.normal(jax.random.key(0), (count, 32, 32, 3))
 
 
 def split_by_name(weights: Any, dimensions: Mapping[str, int]) -> tuple[Any, jax.sharding.Mesh]:

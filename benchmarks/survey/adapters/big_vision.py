@@ -6,8 +6,20 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from benchmarks.survey.adapters import HIDDEN, LAYERS, MLP, VOCAB, Program, images, split_by_name
+from benchmarks.survey.adapters import (
+    HIDDEN,
+    LAYERS,
+    MLP,
+    TOKEN_FACTOR,
+    VOCAB,
+    Program,
+    cross_entropy,
+    images,
+    split_by_name,
+    training,
+)
 from benchmarks.survey.adapters._unused import do_without
 
 # Dimensions count from the last, since a scan adds one in front.
@@ -32,3 +44,20 @@ def vit(checkout: Path, scan: bool) -> Program:
         return logits, None
 
     return Program(step, weights, (images(),), mesh)
+
+
+def train(checkout: Path) -> Program:
+    """A scan of checkpointed layers, whose dropout must draw the same masks under `fuse`."""
+    forward = vit(checkout, scan=True)
+
+    def loss(weights: Any, pixels: jax.Array) -> jax.Array:
+        # A key's bias has no effect, so its gradient is only rounding, and cannot be compared.
+        weights = jax.tree.map_with_path(_freeze_key_bias, weights)
+        return cross_entropy(forward.step(weights, pixels)[0], jnp.arange(len(pixels)))
+
+    return training(loss, forward.weights, (images(TOKEN_FACTOR),), forward.mesh, "tp")
+
+
+def _freeze_key_bias(path: Any, weight: jax.Array) -> jax.Array:
+    frozen = jax.tree_util.keystr(path).endswith("['key']['bias']")
+    return jax.lax.stop_gradient(weight) if frozen else weight

@@ -1,4 +1,4 @@
-"""A decode step of google/flax's Gemma example, with sandwich norms and its rules for sampling."""
+"""google/flax's Gemma example: sandwich norms, explicit axes and layers that are unrolled."""
 
 import importlib
 import sys
@@ -12,17 +12,23 @@ from flax import nnx
 from benchmarks.survey.adapters import (
     CONTEXT,
     DEVICES,
+    FSDP,
     HIDDEN,
     LAYERS,
+    LENGTH,
     MLP,
     ROWS,
+    TENSOR,
     VOCAB,
     Program,
+    cross_entropy,
     new_tokens,
+    text,
+    training,
 )
 
 
-def gemma(checkout: Path) -> Program:
+def _model(checkout: Path, mesh: jax.sharding.Mesh, sampling: bool) -> Any:
     sys.path.insert(0, str(checkout / "examples/gemma"))
     transformer, configs = map(importlib.import_module, ("transformer", "transformer_cfg"))
     config = configs.TransformerConfig(
@@ -40,18 +46,36 @@ def gemma(checkout: Path) -> Program:
         final_logit_softcap=None,
         dtype=jnp.bfloat16,
         weight_dtype=jnp.bfloat16,
-        shd_config=configs.ShardingConfig.fsdp_tp_sharding(is_sampling=True),
+        shd_config=configs.ShardingConfig.fsdp_tp_sharding(is_sampling=sampling),
     )
+    with jax.set_mesh(mesh):
+        return transformer.Transformer(config, rngs=nnx.Rngs(0))
+
+
+def gemma(checkout: Path) -> Program:
+    """A decode step."""
 
     def by_head(entry: jax.Array) -> jax.Array:
         return jax.reshard(entry, jax.P(None, None, "tp")) if entry.ndim == 4 else entry
 
     mesh = jax.make_mesh((1, DEVICES), ("fsdp", "tp"))
+    model = _model(checkout, mesh, sampling=True)
     with jax.set_mesh(mesh):
-        model = transformer.Transformer(config, rngs=nnx.Rngs(0))
         cache = jax.tree.map(by_head, model.init_cache(CONTEXT, ROWS, jnp.bfloat16))
 
     def step(model: Any, tokens: jax.Array, cache: Any) -> Any:
         return model(tokens, jnp.zeros_like(tokens), cache, jnp.ones((ROWS, 1, CONTEXT), bool))
 
     return Program(step, model, (new_tokens(), cache), mesh)
+
+
+def train(checkout: Path) -> Program:
+    mesh = jax.make_mesh((FSDP, TENSOR), ("fsdp", "tp"))
+    model = _model(checkout, mesh, sampling=False)
+
+    def loss(model: Any, tokens: jax.Array, targets: jax.Array) -> jax.Array:
+        positions = jnp.zeros_like(tokens) + jnp.arange(LENGTH)
+        causal = positions[:, :, None] >= positions[:, None]
+        return cross_entropy(model(tokens, positions, None, causal)[0], targets)
+
+    return training(loss, model, text(jax.NamedSharding(mesh, jax.P("fsdp"))), mesh, "tp")

@@ -11,7 +11,21 @@ import jax.numpy as jnp
 import numpy as np
 from flax import linen
 
-from benchmarks.survey.adapters import CONTEXT, DEVICES, HIDDEN, LAYERS, MLP, VOCAB, Program
+from benchmarks.survey.adapters import (
+    CONTEXT,
+    DEVICES,
+    FSDP,
+    HIDDEN,
+    LAYERS,
+    LENGTH,
+    MLP,
+    ROWS,
+    TENSOR,
+    VOCAB,
+    Program,
+    text,
+    training,
+)
 from benchmarks.survey.adapters._unused import do_without
 
 # For the cloud, TPU kernels, data and tokenizers. MaxText imports them, and no pass calls them.
@@ -19,6 +33,7 @@ _UNUSED = (
     *("datasets", "drjax", "grain", "jetstream", "pathwaysutils", "sentencepiece", "sympy"),
     *("tensorboardX", "tensorflow", "tiktoken", "tokamax", "transformers"),
     *("maxtext.common.checkpointing", "maxtext.kernels.mhc", "maxtext.layers.engram"),
+    "maxtext.integration.tunix",
 )
 _RUN = dict(run_name="survey", hardware="cpu", skip_jax_distributed_system=True, log_config=False)
 _RUN |= dict(enable_checkpointing=False, attention="dot_product", weight_dtype="bfloat16")
@@ -48,43 +63,53 @@ def _import(checkout: Path, *names: str) -> list[Any]:
     return [importlib.import_module(f"maxtext.{name}") for name in names]
 
 
-def forward(checkout: Path, decoder: str) -> Program:
+def _model(checkout: Path, decoder: str, **settings: Any) -> tuple[Any, Any, Any]:
+    """The configuration, the model and its weights."""
     pyconfig, models, utils = _import(
         checkout, "configs.pyconfig", "models.models", "utils.maxtext_utils"
     )
     arguments = ["", str(checkout / "src/maxtext/configs/base.yml")]
-    settings = _RUN | _SIZES | _DECODERS[decoder]
+    settings = _RUN | _SIZES | _DECODERS[decoder] | settings
     config = pyconfig.initialize(arguments, decoder_block=decoder, **settings)
     mesh = jax.sharding.Mesh(utils.create_device_mesh(config), config.mesh_axes)
     rules = config.logical_axis_rules
-    tokens = np.random.default_rng(0).integers(1, VOCAB, (DEVICES, CONTEXT), np.int32)
-    positions = np.indices(tokens.shape, np.int32)[1]
+    tokens = np.ones((config.global_batch_size_to_train_on, config.max_target_length), np.int32)
 
     with jax.set_mesh(mesh), linen.logical_axis_rules(rules):
         model = models.transformer_as_linen(config, mesh, quant=None)
         keys = dict.fromkeys(("params", "dropout", "aqt"), jax.random.key(0))
-        boxed = jax.jit(lambda: model.init(keys, tokens, positions, enable_dropout=False))()
+        boxed = jax.jit(lambda: model.init(keys, tokens, tokens, enable_dropout=False))()
         shardings = linen.logical_to_mesh_sharding(linen.get_partition_spec(boxed), mesh, rules)
-        weights = jax.device_put(linen.meta.unbox(boxed), shardings)
+        return config, model, jax.device_put(linen.meta.unbox(boxed), shardings)
+
+
+def forward(checkout: Path, decoder: str) -> Program:
+    config, model, weights = _model(checkout, decoder)
+    tokens = np.random.default_rng(0).integers(1, VOCAB, (DEVICES, CONTEXT), np.int32)
+    positions = np.indices(tokens.shape, np.int32)[1]
 
     def step(weights: Any, tokens: jax.Array, positions: jax.Array) -> tuple[jax.Array, None]:
-        with linen.logical_axis_rules(rules):
+        with linen.logical_axis_rules(config.logical_axis_rules):
             return model.apply(weights, tokens, positions, enable_dropout=False), None
 
-    return Program(step, weights, (tokens, positions), mesh)
+    return Program(step, weights, (tokens, positions), model.mesh)
 
 
-def gradient(checkout: Path, decoder: str) -> Program:
-    """The gradient of the next token's cross-entropy, which stands in for the logits."""
-    program = forward(checkout, decoder)
+def train(checkout: Path, decoder: str, axis: str = "tensor") -> Program:
+    """The trainer's own loss, with FSDP beside `axis`. "tensor_sequence" also splits rows."""
+    settings: dict[str, Any] = dict(weight_dtype="float32", max_target_length=LENGTH)
+    settings |= dict(per_device_batch_size=ROWS // DEVICES, ici_fsdp_parallelism=FSDP)
+    settings |= {"ici_tensor_parallelism": 1, f"ici_{axis}_parallelism": TENSOR}
+    config, model, weights = _model(checkout, decoder, **settings)
+    trainer, sharding = _import(checkout, "trainers.pre_train.train", "utils.sharding")
+    placed = sharding.get_input_data_sharding(config, model.mesh)
+    tokens, targets = text(placed)
+    positions = jax.device_put(np.indices(tokens.shape, np.int32)[1], placed)
+    data = dict(inputs=tokens, targets=targets, inputs_position=positions)
+    data |= dict.fromkeys(("inputs_segmentation", "targets_segmentation"), jnp.ones_like(tokens))
 
-    def loss(weights: Any, tokens: jax.Array, positions: jax.Array) -> jax.Array:
-        logits, _ = program.step(weights, tokens, positions)
-        wanted = jax.nn.one_hot(tokens[:, 1:], VOCAB)
-        return -jnp.sum(wanted * jax.nn.log_softmax(logits[:, :-1]), axis=-1).mean()
+    def loss(weights: Any, data: dict[str, jax.Array]) -> jax.Array:
+        with linen.logical_axis_rules(config.logical_axis_rules):
+            return trainer.loss_fn(model, config, dict(data), jax.random.key(1), weights)[0]
 
-    def step(weights: Any, *inputs: jax.Array) -> tuple[Any, jax.Array]:
-        value, gradients = jax.value_and_grad(loss)(weights, *inputs)
-        return gradients, value
-
-    return program._replace(step=step)
+    return training(loss, weights, (data,), model.mesh, axis)
