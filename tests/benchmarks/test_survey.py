@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.survey import __main__ as survey
 from benchmarks.survey.catalogue import MODELS
-from benchmarks.survey.compare import Comparison
+from benchmarks.survey.compare import Comparison, Training
 
 # The first matmul's sum has a norm after it, and the second has none.
 STAND_IN = """
@@ -70,6 +70,18 @@ def test_only_logits_that_agree_pass(checkout, monkeypatch, capsys, difference, 
     output = capsys.readouterr().out
     assert ("FAILED" in output) == bool(status)
     assert "fuse adds collectives: 1 before, 2 after" in output
+
+
+@pytest.mark.parametrize(
+    ("loss", "gradient", "status"), [(0, 0.01, 0), (0.01, 0, 1), (0, 0.1, 1), (0, float("nan"), 1)]
+)
+def test_only_training_that_agrees_passes(checkout, monkeypatch, capsys, loss, gradient, status):
+    training = Training(loss_error=loss, gradient_error=gradient, worst_gradient="gamma")
+    training |= dict(activation_bytes=8, bytes_ours=6, other_bytes=4, memory=1.0, compiling=1.1)
+    found = Comparison({}, {}, [], [], 0.0, 2.0, training=training)
+    monkeypatch.setattr(survey, "_run", lambda *_: found)
+    assert survey.main(["llama3", f"--jax-llm-examples={checkout}"]) == status
+    assert "75.0%" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,8 @@ def train(checkout: Path, adapters: int, fsdp: int = 1) -> Program:
     model, mesh = _model(
         checkout, adapters, (fsdp, 1, DEVICES // fsdp), gradient_checkpointing=True
     )
-    graph, lora, frozen = nnx.split(model, model.is_lora_param, ...)
+    graph, state = nnx.split(model)
+    lora, frozen = nnx.split_state(state, model.is_lora_param, ...)
 
     def loss(lora: Any, frozen: Any, tokens: jax.Array, targets: jax.Array) -> jax.Array:
         model, chosen = nnx.merge(graph, lora, frozen), jnp.arange(ROWS) % adapters
