@@ -8,6 +8,7 @@ import huggingface_hub
 import numpy as np
 from jax.typing import DTypeLike
 from safetensors import safe_open
+from tokenizers import Tokenizer
 
 from examples.llama import Config, Layer, Params
 
@@ -106,6 +107,14 @@ def load(folder: Path, dtype: DTypeLike, layers: int | None = None) -> tuple[Con
 
     stack = tuple(layer(index) for index in range(config.layers))
     return config, Params(tensors[EMBEDDING], stack, tensors[FINAL_NORM], tensors.get(HEAD))
+
+
+def load_tokenizer(folder: Path) -> Any:
+    if not (folder / "tokenizer.json").is_file():
+        raise ValueError(f"the model in {folder} has no tokenizer.json")
+    tokenizer: Any = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    # From tokenizers 1.0, only a compiled one encodes.
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
 
 def _layer_names(index: int) -> list[str]:

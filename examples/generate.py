@@ -1,7 +1,6 @@
 """Continues a prompt greedily with a tensor-parallel Llama."""
 
 import argparse
-import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -10,11 +9,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from tokenizers import Tokenizer
 
 import jax_custom_ar as car
 from examples import checkpoint, llama, plain
-from examples.ranks import Ranks
+from examples.ranks import Ranks, allow_cpu_mesh
 
 
 def decode(
@@ -76,12 +74,6 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _plain_ranks(size: int, axes: str) -> Ranks:
-    """The partitioner needs a device for each rank, so too few GPUs mean a CPU mesh."""
-    backend = None if size <= jax.device_count() else "cpu"
-    return Ranks.on_mesh(size, backend, explicit=axes == "explicit")
-
-
 def _run(args: argparse.Namespace) -> str:
     if args.plain and (args.strategy or args.shard_residual):
         raise ValueError("--strategy and --shard-residual need the shard_map form; drop --plain")
@@ -94,18 +86,14 @@ def _run(args: argparse.Namespace) -> str:
         reduction = llama.Unfused()
 
     folder = checkpoint.locate(args.model)
-    if not (folder / "tokenizer.json").is_file():
-        raise ValueError(f"--model is {args.model}, which has no tokenizer.json")
-    tokenizer: Any = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    if hasattr(tokenizer, "compile"):  # from tokenizers 1.0, only a compiled one encodes
-        tokenizer = tokenizer.compile()
+    tokenizer = checkpoint.load_tokenizer(folder)
     end_tokens = np.ravel(checkpoint.read_settings(folder).get("eos_token_id", []))
     config, params = checkpoint.load(folder, args.dtype, args.layers)
     config.check_ranks(args.ranks)
     prompt = list(tokenizer.encode(args.prompt).ids)
     if args.plain:
         axes = args.axes or "automatic"
-        ranks = _plain_ranks(args.ranks, axes)
+        ranks = Ranks.for_plain_jit(args.ranks, explicit=axes == "explicit")
         form = (
             f"jit over {ranks.devices}, {axes} axes, {'without' if args.unfused else 'with'} fuse"
         )
@@ -129,8 +117,5 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    # JAX reads these when it starts. A CPU mesh needs a device and a thread for each rank.
-    _ranks = max(_parser().parse_args().ranks, 1)
-    jax.config.update("jax_num_cpu_devices", _ranks)
-    os.environ.setdefault("PJRT_NPROC", str(max(2 * _ranks, os.cpu_count() or 1)))
+    allow_cpu_mesh(_parser().parse_args().ranks)
     main()

@@ -4,12 +4,12 @@ No sum over devices is written here. XLA's partitioner places one after each hal
 """
 
 import jax
-from jax import Array
+from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
 from examples import blocks
-from examples.blocks import Cache, Config, Params
+from examples.blocks import Cache, Config, Layer, Params
 
 
 def forward(
@@ -39,3 +39,33 @@ def forward(
         updated.append(seen)
     logits = blocks.logits(params, blocks.rms_norm(x, params.final_norm, config.eps))
     return logits, None if cache is None else tuple(updated)
+
+
+def training_forward(
+    config: Config, between: NamedSharding, params: Params, tokens: Array
+) -> Array:
+    """The logits, by a scan of checkpointed layers on automatic axes.
+
+    `params.layers` has one entry, whose arrays are stacked. `between` is the sharding of the
+    residual [batch, n, hidden]; splitting its `n` is sequence parallelism.
+    """
+
+    def whole(x: Array) -> Array:
+        return lax.with_sharding_constraint(x, NamedSharding(between.mesh, PartitionSpec()))
+
+    def norm(x: Array, weight: Array) -> Array:
+        return whole(blocks.rms_norm(x, weight, config.eps))
+
+    def add(x: Array, branch: Array) -> Array:
+        return lax.with_sharding_constraint(x + branch, between)
+
+    @jax.checkpoint
+    def block(x: Array, layer: Layer) -> tuple[Array, None]:
+        x = add(x, blocks.attention(config, layer, norm(x, layer.attention_norm), None, 0)[0])
+        return add(x, blocks.mlp(layer, norm(x, layer.mlp_norm))), None
+
+    (stacked,) = params.layers
+    # With the look-up or the logits split, the ranks would sum the whole embedding's gradient.
+    x = lax.with_sharding_constraint(whole(params.embedding[tokens]), between)
+    x, _ = lax.scan(block, x, stacked)
+    return whole(blocks.logits(params, norm(x, params.final_norm)))

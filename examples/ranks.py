@@ -1,5 +1,6 @@
 """Runs one per-rank function on a mesh of devices, or as `vmap` ranks on a single device."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -48,6 +49,11 @@ class Ranks:
             return cls(size)
         return cls.on_mesh(size)
 
+    @classmethod
+    def for_plain_jit(cls, size: int, explicit: bool = False) -> "Ranks":
+        """The partitioner needs a device for each rank, so too few GPUs mean a CPU mesh."""
+        return cls.on_mesh(size, None if size <= jax.device_count() else "cpu", explicit)
+
     @property
     def devices(self) -> str:
         if self.mesh is None:
@@ -79,6 +85,12 @@ class Ranks:
         in_axes = jax.tree.map(lambda spec: 0 if spec == SPLIT else None, in_specs)
         batched = jax.vmap(fn, in_axes, axis_name=AXIS, axis_size=self.size)
         return lambda *args: _by_spec(join, out_specs, batched(*_by_spec(split, in_specs, args)))
+
+
+def allow_cpu_mesh(size: int) -> None:
+    """A CPU mesh needs a device and a thread for each rank. JAX reads these when it starts."""
+    jax.config.update("jax_num_cpu_devices", max(size, 1))
+    os.environ.setdefault("PJRT_NPROC", str(max(2 * size, os.cpu_count() or 1)))
 
 
 def _by_spec(fn: Callable[[PartitionSpec, jax.Array], jax.Array], specs: Any, tree: Any) -> Any:

@@ -1,81 +1,176 @@
-"""Trains a small Llama for a few steps in four ways, and prints their losses side by side.
+"""Fine-tunes a tensor-parallel Llama with and without `fuse`, and prints the losses side by side.
 
-python -m examples.train --steps 8
+A third run, on one rank, shows how far another order of summation alone moves the loss.
 """
 
 import argparse
+import math
+import sys
 from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+import optax
+from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec
 
 import jax_custom_ar as car
-from examples import llama
-from examples.ranks import Ranks
+from examples import checkpoint, llama, plain
+from examples.blocks import Config, Layer, Params
+from examples.ranks import AXIS, WHOLE, Ranks, allow_cpu_mesh
 
-CONFIG = llama.Config(
-    vocab=64, hidden=64, intermediate=128, layers=2, heads=4, kv_heads=4, head_dim=16
-)
-LEARNING_RATE = 0.1
-
-
-def models(config: llama.Config, ranks: Ranks) -> dict[str, Callable[..., Any]]:
-    """The model as plain JAX, the same code under `fuse`, and two that call the library."""
-    unfused = llama.parallel_forward(config, llama.Unfused(), ranks)
-    by_hand = llama.parallel_forward(config, llama.Fused(), ranks)
-    sequence = llama.parallel_forward(config, llama.SequenceParallel(), ranks)
-    # Under `vmap` a `psum` exchanges nothing, so by default `fuse` would leave it.
-    fused = car.fuse(unfused, strategy="auto" if ranks.mesh else "deterministic")
-    return {"unfused": unfused, "fuse": fused, "by hand": by_hand, "sequence": sequence}
+Forward = Callable[[Params, Array], Array]
+DEFAULT_TEXT = Path(__file__).parents[1] / "LICENSE"
 
 
-def train(forward: Callable[..., Any], params: llama.Params, steps: int, vocab: int) -> list[float]:
-    """The loss before each step of gradient descent on sequences that count upwards."""
+def training_step(forward: Forward, optimizer: optax.GradientTransformation, dtype: str) -> Any:
+    """(params, state, tokens) -> (params, state, loss). The weights stay in float32."""
 
-    def loss(params: llama.Params, tokens: jax.Array) -> jax.Array:
-        logits, _ = forward(params, tokens[:, :-1], None, 0)
-        chosen = jax.nn.one_hot(tokens[:, 1:], vocab) * jax.nn.log_softmax(logits)
-        return -chosen.sum(-1).mean()
+    def loss(params: Params, tokens: Array) -> Array:
+        logits = forward(jax.tree.map(lambda w: w.astype(dtype), params), tokens[:, :-1])
+        return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
 
-    @jax.jit
-    def step(params: llama.Params, tokens: jax.Array) -> tuple[llama.Params, jax.Array]:
-        value, grads = jax.value_and_grad(loss)(params, tokens)
-        return jax.tree.map(lambda p, g: p - LEARNING_RATE * g, params, grads), value
+    def step(params: Params, state: Any, tokens: Array) -> tuple[Params, Any, Array]:
+        value, gradients = jax.value_and_grad(loss)(params, tokens)
+        updates, state = optimizer.update(gradients, state, params)
+        return optax.apply_updates(params, updates), state, value
 
-    losses = []
-    for starts in np.random.default_rng(0).integers(vocab, size=(steps, 8, 1)):
-        params, value = step(params, (starts + np.arange(17)) % vocab)
-        losses.append(float(value))
-    return losses
+    return jax.jit(step, donate_argnums=(0, 1))
 
 
-def curves(config: llama.Config, ranks: Ranks, steps: int, dtype: Any) -> dict[str, list[float]]:
-    params = llama.random_params(config, jax.random.key(0), dtype)
-    params = ranks.place(params, llama.param_specs(config))
-    return {
-        name: train(f, params, steps, config.vocab) for name, f in models(config, ranks).items()
-    }
+def _plain(config: Config, ranks: Ranks, sequence_parallel: bool) -> Forward:
+    assert ranks.mesh is not None
+    between = PartitionSpec(None, AXIS) if sequence_parallel else WHOLE
+    return partial(plain.training_forward, config, NamedSharding(ranks.mesh, between))
+
+
+def _by_hand(config: Config, ranks: Ranks, reduction: llama.Reduction) -> Forward:
+    parallel = llama.parallel_forward(config, reduction, ranks)
+
+    def forward(params: Params, tokens: Array) -> Array:
+        layers = tuple(map(Layer._make, zip(*params.layers[0], strict=True)))
+        return parallel(params._replace(layers=layers), tokens, None, 0)[0]
+
+    return forward
+
+
+def _specs(config: Config, ranks: Ranks) -> Params:
+    """Of stacked layers. Where the ranks do not divide the KV heads, each has all of attention."""
+    split = ["gate", "up", "down"]
+    if config.kv_heads % ranks.size == 0:
+        split += ["query", "key", "value", "output"]
+    layer = Layer._make(PartitionSpec(None, AXIS) if n in split else WHOLE for n in Layer._fields)
+    return Params(WHOLE, (layer,), WHOLE, WHOLE)
+
+
+def _batches(args: argparse.Namespace, folder: Path) -> np.ndarray:
+    """Passages from random places in the text, as [steps, batch, length + 1]."""
+    text = args.text.read_text(encoding="utf-8", errors="replace")
+    tokens = np.array(checkpoint.load_tokenizer(folder).encode(text).ids, np.int32)
+    if len(tokens) <= args.length:
+        raise ValueError(
+            f"--text is {args.text}, which has {len(tokens)} tokens; "
+            f"pass one with more than --length, which is {args.length}"
+        )
+    shape = args.steps, args.batch, 1
+    starts = np.random.default_rng(0).integers(len(tokens) - args.length, size=shape)
+    return tokens[starts + np.arange(args.length + 1)]
+
+
+def _check(args: argparse.Namespace) -> None:
+    for name in ("steps", "ranks", "batch", "length", "learning_rate"):
+        if not 0 < (value := vars(args)[name]) < math.inf:
+            raise ValueError(f"--{name.replace('_', '-')} is {value}; pass a positive number")
+    if (args.sequence_parallel or args.by_hand) and args.length % args.ranks:
+        raise ValueError(f"--length is {args.length}; pass a multiple of the {args.ranks} ranks")
+
+
+def _curves(args: argparse.Namespace) -> dict[str, list[float]]:
+    """Each run's loss before each step."""
+    _check(args)
+    folder = checkpoint.locate(args.model)
+    batches = _batches(args, folder)
+    config, start = checkpoint.load(folder, np.float32, args.layers)
+    start = start._replace(layers=(jax.tree.map(lambda *w: np.stack(w), *start.layers),))
+    if config.intermediate % args.ranks:
+        raise ValueError(
+            f"--ranks is {args.ranks}; pass a divisor of the {config.intermediate} MLP features"
+        )
+    ranks = Ranks.for_plain_jit(args.ranks)
+    assert ranks.mesh is not None
+    one = Ranks.on_mesh(1, ranks.mesh.devices[0].platform)
+    optimizer = optax.adamw(args.learning_rate)
+    step = partial(training_step, optimizer=optimizer, dtype=args.dtype)
+
+    def initial(ranks: Ranks) -> tuple[Params, Any]:
+        # Copies, because the steps donate them, and a CPU's array can share NumPy's memory.
+        params = ranks.place(jax.tree.map(np.copy, start), _specs(config, ranks))
+        with jax.set_mesh(ranks.mesh):
+            return params, optimizer.init(params)
+
+    unfused = step(_plain(config, ranks, args.sequence_parallel))
+    fused = car.fuse(unfused)  # the one line
+    runs = {"without fuse": (unfused, ranks), "with fuse": (fused, ranks)}
+    runs["one rank"] = step(_plain(config, one, False)), one
+    if args.by_hand:
+        runs["by hand"] = step(_by_hand(config, ranks, llama.Fused())), ranks
+        runs["by hand, sequence"] = step(_by_hand(config, ranks, llama.SequenceParallel())), ranks
+
+    report = fused.report(*initial(ranks), batches[0])
+    if not report.fused:
+        sys.exit(f"{report}\n\nerror: nothing was fused, so there is nothing to compare")
+    summary = str(report) if args.report else str(report).partition("\n")[0]
+    print(f"{config.layers} layers, {args.dtype}, {ranks.devices}: {summary}", file=sys.stderr)
+
+    def train(step: Any, ranks: Ranks) -> list[float]:
+        (params, state), losses = initial(ranks), []
+        for tokens in batches:
+            params, state, loss = step(params, state, tokens)
+            losses.append(float(loss))
+        return losses
+
+    return {name: train(*run) for name, run in runs.items()}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("python -m examples.train", description=__doc__)
+    add = parser.add_argument
+    add("--model", default=checkpoint.DEFAULT_MODEL, help="hub name or folder")
+    add("--text", type=Path, default=DEFAULT_TEXT, help="a UTF-8 file (default: LICENSE)")
+    add("--steps", type=int, default=8, help="of AdamW (default: 8)")
+    add("--learning-rate", type=float, default=1e-4, help="(default: 1e-4)")
+    add("--batch", type=int, default=2, help="sequences in a step (default: 2)")
+    add("--length", type=int, default=48, help="tokens in a sequence (default: 48)")
+    add("--ranks", type=int, default=3, help="must divide the MLP's width (default: 3)")
+    add("--layers", type=int, help="train only the first LAYERS layers")
+    add("--dtype", choices=["float32", "bfloat16"], default="float32", help="of the arithmetic")
+    add("--sequence-parallel", action="store_true", help="split the sequence between the matmuls")
+    add("--by-hand", action="store_true", help="also train the two shard_map forms")
+    add("--report", action="store_true", help="print fuse's whole report")
+    return parser
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--steps", type=int, default=8)
-    parser.add_argument("--ranks", type=int, default=4, choices=(1, 2, 4))
-    parser.add_argument("--dtype", default="float32", choices=("float32", "bfloat16"))
-    args = parser.parse_args(argv)
-    if args.steps < 1:
-        parser.error(f"--steps is {args.steps}; pass at least 1")
-    jax.config.update("jax_num_cpu_devices", args.ranks)
-
-    ranks = Ranks.choose(args.ranks)
-    losses = curves(CONFIG, ranks, args.steps, jnp.dtype(args.dtype))
-    print(ranks)
-    print("step", *(f"{name:>9}" for name in losses))
-    for index, row in enumerate(zip(*losses.values(), strict=True)):
-        print(f"{index:4}", *(f"{value:9.5f}" for value in row))
+    parser = _parser()
+    try:
+        curves = _curves(parser.parse_args(argv))
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+    losses = np.transpose(list(curves.values()))
+    rows = [["step", *curves]]
+    rows += [[str(step), *(f"{loss:.6f}" for loss in row)] for step, row in enumerate(losses)]
+    gaps = abs(losses[:, 1:] - losses[:, :1]).max(axis=0)
+    rows.append(["largest gap", "", *(f"{gap:.1e}" for gap in gaps)])
+    for row in rows:
+        cells = zip(row, rows[0], strict=True)
+        print(*(cell.rjust(max(len(title), 11)) for cell, title in cells), sep="  ")
+    if not np.isfinite(losses).all():
+        sys.exit("error: a loss is not finite")
 
 
 if __name__ == "__main__":
+    allow_cpu_mesh(_parser().parse_args().ranks)
     main()

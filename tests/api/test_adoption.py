@@ -1,6 +1,5 @@
 """A Flax model with plain `psum` and RMSNorm is fused, trained, exported and served."""
 
-import dataclasses
 import functools
 
 import flax.linen as nn
@@ -11,8 +10,6 @@ import pytest
 from jax import lax
 
 import jax_custom_ar as car
-from examples import train
-from examples.ranks import Ranks
 from tests.support.unfused import AXIS, assert_close, normal, on_mesh, on_vmap, run
 
 W, M, H, FEATURES, LAYERS, STEPS = 4, 6, 32, 8, 2, 4
@@ -107,11 +104,3 @@ def test_our_pytrees_survive_serialisation():
     args = car.ExpertSum(INPUTS[None], TARGETS.T[:1]), car.DynamicFP8(16)
     stored = jax.export.export(fn, disabled_checks=car.EXPORT_CHECKS)(*args).serialize()
     assert_close(jax.export.deserialize(stored).call(*args), fn(*args), 0)
-
-
-def test_the_example_model_has_the_same_loss_curve_fused_and_unfused():
-    config = dataclasses.replace(train.CONFIG, hidden=16, layers=1)
-    curves = train.curves(config, Ranks.on_mesh(2), steps=4, dtype=jnp.float32)
-    assert curves["unfused"][-1] < 0.9 * curves["unfused"][0]
-    for name in ("fuse", "by hand", "sequence"):
-        np.testing.assert_allclose(curves[name], curves["unfused"], rtol=1e-5)
