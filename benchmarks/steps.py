@@ -26,7 +26,6 @@ from examples.ranks import AXIS, WHOLE
 from jax_custom_ar._fuse import _compiled
 from jax_custom_ar._measure.timing import Case
 from jax_custom_ar._measure.workloads import WrongResult
-from jax_custom_ar._planner._strategies import why_too_long
 
 _LAYERS, _CONTEXT, _DECODE_STEPS, _SEQUENCE, _LEARNING_RATE = 4, 256, 16, 512, 1e-3
 _SPLIT_SEQUENCE = "training, sequence parallel"
@@ -128,11 +127,7 @@ def _with_and_without(rival: str, case: Case, site: Site) -> Contenders:
     work, theirs, ours = make(case, config, mesh), rivals.summing_by(rival, site), {}
     # So that every rank takes the same matmuls. The second contender finds them in XLA's cache.
     theirs["options"] = theirs.get("options", {}) | {"xla_gpu_shard_autotuning": True}
-    if (
-        site.has_kernels
-        and make is not _training
-        and not why_too_long(2 * case.rows * case.columns)
-    ):
+    if site.has_kernels and make is _decode:
         ours["inspect"] = functools.partial(require_fused, 2 * config.layers)
 
     def program(wrap: Wrap, like: str | None, how: dict[str, Any]) -> Program:

@@ -34,7 +34,7 @@ void Collective::check() const {
           "second_island must hold half of at least four ranks");
   require(halves_ == Halves::kBoth || (exchange.sharded && !exchange.fp8_wire),
           "halves goes with shard_residual and a lossless exchange");
-  require(halves_ != Halves::kBoth || !run_rows_, "run_rows goes with halves");
+  require(exchange.sharded || !run_rows_, "run_rows goes with shard_residual");
   require(bool(partition_) == (world > 1 && plan_.ranks == 1),
           "partition goes with a mesh's ranks");
   require(bool(ticket_) == exchange.paired, "ticket goes with the exchanges start and finish");
@@ -46,7 +46,7 @@ void Collective::bind(const Buffers& buffers, Call& call) const {
   call.multiprocessors = multiprocessors_;
   call.spec.halves = halves_;
   call.params.run_rows = run_rows_;
-  if (halves_ != Halves::kBoth) {
+  if (halves_ != Halves::kBoth || run_rows_) {
     const int64_t turn = int64_t(plan_.world) * std::max(run_rows_, 1u);
     require(call.columns && call.elements / call.columns % turn == 0,
             "the ranks must have equal shares of the rows, in whole runs");

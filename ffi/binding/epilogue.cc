@@ -164,12 +164,15 @@ void Epilogue::bind(const Buffers& buffers, Call& call) const {
 void Epilogue::bind_backward(const Buffers& buffers, Call& call) const {
   using enum Element;
   Params& p = call.params;
-  p.backward.input = buffers.floats(input_, call.spec.dtype, call.elements, call.spec.out_residual);
+  p.norm_input = buffers.floats(input_, call.spec.dtype, call.elements, call.spec.out_residual);
   p.residual = buffers.tensor(residual_, buffers.element(input_), call.elements);
   p.out_residual = buffers.tensor(out_residual_, buffers.element(input_), call.elements);
-  p.backward.out_weight = buffers.tensor(out_weight_, kFloat32, columns_, kWordBytes);
-  p.backward.out_bias = buffers.tensor(out_bias_, kFloat32, columns_, kWordBytes);
-  if (const int64_t row = (bool(out_weight_) + bool(out_bias_)) * columns_) {
+  call.spec.weight_total = bool(out_weight_);
+  for (const Role& total : {out_weight_, out_bias_}) {
+    if (!total) continue;
+    p.totals.results[call.spec.totals++] = buffers.tensor(total, kFloat32, columns_, kWordBytes);
+  }
+  if (const int64_t row = call.spec.totals * columns_) {
     call.scratch_rows = std::clamp<int64_t>(buffers.count(scratch_) / row, 1, INT32_MAX);
     p.scratch = buffers.tensor(scratch_, kFloat32, call.scratch_rows * row, kWordBytes);
   }

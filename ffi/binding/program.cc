@@ -39,11 +39,13 @@ void Program::check(const Exchange& exchange, Halves halves) const {
   for (const auto* roles : {&inputs_, &results_}) {
     for (const Role& role : *roles) require(bool(role), (role.in_words() + " is missing").c_str());
   }
-  require(!exchange.squares && (!exchange.sharded || halves != Halves::kBoth),
+  require(!exchange.squares,
           "a row program goes with an all-reduce, a reduce-scatter or an all-gather");
   require(std::ranges::any_of(program_->results(), &Instruction::is_gathered) ==
-              (halves == Halves::kGather),
+              (exchange.sharded && halves != Halves::kScatter),
           "gathered results go with an all-gather");
+  require(scratch_ || std::ranges::none_of(program_->results(), &Instruction::is_total),
+          "totals need scratch");
   require(scratch_ || program_->passes() == 1 || columns_ <= kSharedRowColumns,
           "rows this wide need scratch");
 }
@@ -56,10 +58,16 @@ void Program::bind(const Buffers& buffers, Call& call) const {
   s.norm = program_->passes() > 1;
   s.widest_group = program_->widest_group();
   const int64_t all_rows = call.elements / columns_;
-  const int64_t rows = all_rows / (s.halves == Halves::kBoth ? 1 : s.world);
+  const int64_t shares = call.exchange->sharded ? s.world : 1, rows = all_rows / shares;
+  require(all_rows % shares == 0, "the ranks must have equal shares of a program's rows");
   bind_inputs(buffers, call, rows);
   for (const Instruction& result : program_->results()) {
     const int64_t each = program_->elements(result);
+    if (result.is_total()) {
+      call.params.totals.results[s.totals++] =
+          buffers.tensor(results_[result.place], Element::kFloat32, each, kWordBytes);
+      continue;
+    }
     call.program_buffers.results[result.place] =
         buffers.tensor(results_[result.place], element_of(result.type),
                        (result.is_gathered() ? all_rows : rows) * each, kWordBytes);
@@ -72,8 +80,9 @@ void Program::bind(const Buffers& buffers, Call& call) const {
   }
   s.program_results = results_.size();
   if (scratch_) {
-    const int64_t row = round_up(columns_, 8);
-    call.scratch_rows = std::clamp<int64_t>(buffers.count(scratch_) / row, 1, kMaxBlocks);
+    const int64_t row = s.totals ? s.totals * columns_ : round_up(columns_, 8);
+    call.scratch_rows =
+        std::clamp<int64_t>(buffers.count(scratch_) / row, 1, s.totals ? INT32_MAX : kMaxBlocks);
     call.params.scratch =
         buffers.tensor(scratch_, Element::kFloat32, call.scratch_rows * row, kWordBytes);
   }

@@ -51,7 +51,8 @@ CAR_DEVICE Memory& block_memory() {
 
 CAR_DEVICE float* dynamic_block_memory() {
   extern __shared__ float4 dynamic[];
-  return reinterpret_cast<float*>(dynamic + in_bundle() * kSpec.depth * kThreads * K);
+  return reinterpret_cast<float*>(dynamic +
+                                  in_bundle() * (kSpec.depth + kSpec.total_words()) * kThreads * K);
 }
 
 // Has a value computed here and kept. Left alone, the compiler computes addresses again at each

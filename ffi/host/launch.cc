@@ -60,9 +60,7 @@ void complete_spec(Call& call) {
   s.expert_count = p.experts.count.data;
   s.expert_bias = p.experts.bias.data;
   s.shared_expert = p.experts.shared.data;
-  s.backward = p.backward.input.data;
-  s.weight_total = p.backward.out_weight.data;
-  s.bias_total = p.backward.out_bias.data;
+  s.backward = p.norm_input.data;
   s.stacked = call.ranks > 1;
   s.one_shot = call.exchange->low_latency;
   s.multicast = call.exchange->multicast;
@@ -156,7 +154,7 @@ Launch::Launch(Call call, const Limits& whole, std::optional<Shape> shape)
       .beside_matmul = bool(first_),
   };
   if (s.rows == Rows::kOne && !call.next_weight.empty()) plan_prefetch(call.next_weight);
-  if (s.totals()) plan_totals();
+  if (s.totals) plan_totals();
   if (!call.exchange->local) take_fingerprint(call);
   if (call.exchange->paired) set_pair(call);
 }
@@ -191,7 +189,7 @@ void Launch::plan_totals() {
   if (runtime::shared_bytes(s) > kSharedRowColumns * int(sizeof(float))) {
     throw std::invalid_argument("the totals of these rows do not fit shared memory");
   }
-  params_.backward.teams = grid_.blocks;
+  params_.totals.teams = grid_.blocks;
   totals_ = {.skeleton = "totals",
              .spec = {.dtype = Dtype::kFloat32,
                       .columns = s.columns,
@@ -200,8 +198,7 @@ void Launch::plan_totals() {
                       .cluster = 1,
                       .resident = kTotalsThreads,
                       .world = 1,
-                      .stacked = s.stacked,
-                      .weight_total = s.weight_total}};
+                      .stacked = s.stacked}};
 }
 
 void Launch::cut_into_pieces(const Call& call, int row_vectors) {
@@ -294,11 +291,7 @@ void Launch::run(void* stream) const {
     LeafParams p = *leaves_;
     return launch_pieces(static_cast<Params&>(p) = params_, stream);
   }
-  if (kernel_.program) {
-    ProgramParams p{params_, program_buffers_};
-    return launch_pieces(p, stream);
-  }
-  Params p = params_;
+  ProgramParams p{params_, program_buffers_};
   first_.run(stream);
   launch_pieces(p, stream);
   next_.run(stream);
@@ -306,7 +299,7 @@ void Launch::run(void* stream) const {
   p.peers = {};
   p.next_is_ours = false;
   runtime::Grid grid = grid_;
-  grid.blocks = spec().totals() * ceil_div(spec().columns, kTotalsColumns);
+  grid.blocks = spec().totals * ceil_div(spec().columns, kTotalsColumns);
   runtime::launch(kernels::function(*totals_), totals_->spec, grid, &p, stream);
 }
 

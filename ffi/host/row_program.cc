@@ -15,7 +15,7 @@ using enum Form;
 constexpr Operation kOperations[] = {
     // clang-format off
     {"sum", kSum, 0}, {"input", kInput, 0}, {"constant", kConstant, 0},
-    {"result", kResult, 1}, {"gathered", kResult, 1},
+    {"result", kResult, 1}, {"gathered", kResult, 1}, {"total", kResult, 1},
     {"add", kNumbers, 2, true}, {"sub", kNumbers, 2, true}, {"mul", kNumbers, 2, true},
     {"max", kNumbers, 2}, {"min", kNumbers, 2},
     {"neg", kFloats, 1}, {"abs", kFloats, 1}, {"sign", kFloats, 1},
@@ -147,6 +147,8 @@ void RowProgram::check(const Instruction& next) const {
       break;
     case kResult:
       suits &= is_float(type) || !next.is_gathered();
+      require(!next.is_total() || (type == Type::kFloat32 && number == 1),
+              "a total has a float32 for each column");
       require(number ? is_power_of_two(number) && columns_ % number == 0 : !read(0).wide,
               "a result has an element for each row, or each power of two of its columns");
       break;
@@ -174,6 +176,8 @@ void RowProgram::add(Instruction next) {
   instructions_.push_back(next);
   require(inputs_.size() <= kMaxProgramInputs, "it has too many inputs");
   require(results_.size() <= kMaxProgramResults, "it has too many results");
+  require(std::ranges::count_if(results_, &Instruction::is_total) <= kMaxTotals,
+          "it has too many totals");
   require(instructions_.size() <= kMaxInstructions, "it has too many instructions");
   require(passes_ <= kMaxPasses, "it has too many reductions in a row");
 }

@@ -49,6 +49,7 @@ struct Instruction {
   bool is(Form form) const { return operation->form == form; }
   bool reduces_row() const { return is(Form::kReduce) && number == 0; }
   bool is_gathered() const { return operation->name == "gathered"; }
+  bool is_total() const { return operation->name == "total"; }
 };
 
 class RowProgram {

@@ -4,6 +4,7 @@
 // reductions need. A kernel that holds the row in registers keeps every value from the pass that
 // first needs it. A general kernel holds only the sum, and computes the others again.
 #include <algorithm>
+#include <functional>
 #include <set>
 
 #include "host/row_program.h"
@@ -144,6 +145,12 @@ class Writer {
 
   void store(const Instruction& result) {
     const int value = result.values[0];
+    if (result.is_total()) {
+      const auto first = program_.results().begin();
+      const int which =
+          std::count_if(first, first + result.place, std::mem_fn(&Instruction::is_total));
+      return line("add_to_total(" + to_string(which) + ", " + spread(value) + ");");
+    }
     line("store<" + type_of(result) + ", " + to_string(result.number) + ", " +
          to_string(result.is_gathered()) + ">(" + to_string(result.place) + ", part, " +
          (result.number ? spread(value) : name_of(value)) + ");");

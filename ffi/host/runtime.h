@@ -48,16 +48,14 @@ void synchronize();
 // Zeroed host memory that every GPU can reach at the same address. It is never freed.
 void* allocate_mapped(size_t bytes);
 
-// A block's dynamic shared memory: a matmul's stages, a stashed row, a pipeline's reads, an
-// owner's sums, or a team's totals.
+// A block's dynamic shared memory: a matmul's stages, a stashed row, an owner's sums, or a
+// pipeline's reads and a team's totals.
 constexpr int shared_bytes(const Spec& s) {
   if (s.box_rows) return MatmulMemory(s).bytes;
   if (s.rows == Rows::kGeneral && s.norm && s.columns <= kSharedRowColumns) {
     return round_up(s.columns, 8) * sizeof(float);
   }
-  if (s.pipelined()) return s.depth * s.threads * s.vectors * kWordBytes;
-  if (s.holds_sums()) return 2 * s.threads * s.vectors * kWordBytes;
-  return s.totals() * s.threads * s.vectors * s.values_per_word() * sizeof(float);
+  return (s.holds_sums() ? 2 : s.depth + s.total_words()) * s.threads * s.vectors * kWordBytes;
 }
 
 }  // namespace car::runtime

@@ -40,7 +40,7 @@ constexpr int kThinNarrowWarps = 32;
 constexpr int kStreamRows = 7;
 // Every supported multiprocessor holds this many blocks.
 constexpr int kMostBackwardBlocks = 16;
-// A pipeline's reads, which fit the shared memory of every supported GPU.
+// A pipeline's reads and totals, which fit the shared memory of every supported GPU.
 constexpr int kPipelineBytes = 96 << 10, kMostDepth = 6;
 // Two teams each must leave room in the workspace for so many multiprocessors.
 constexpr int kFewestPairedPipelines = 20;
@@ -65,7 +65,7 @@ int usual_vectors(const Call& call) {
 std::array<const Tensor*, 11> tensors_of_words(const Params& p) {
   return {&p.x,          &p.residual,       &p.weight,       &p.bias,
           &p.pre_weight, &p.experts.shared, &p.out_residual, &p.out_norm,
-          &p.norm_bias,  &p.backward.input, &p.experts.bias};
+          &p.norm_bias,  &p.norm_input,     &p.experts.bias};
 }
 
 class Chooser {
@@ -126,7 +126,7 @@ class Chooser {
 
   // Teams keep totals over their rows, so they loop even without an exchange. As few are taken as
   // need no more turns, since each one's totals must be added to the others'.
-  Fit backward() const {
+  Fit with_totals() const {
     if (!has_whole_words(call_)) return {};
     Fit f = fit({usual_vectors(call_), 1}, Rows::kMany);
     if (!f.teams) return f;
@@ -134,7 +134,7 @@ class Chooser {
       f.teams =
           limits_.multiprocessors * std::clamp(f.resident / f.threads, 1, kMostBackwardBlocks);
     }
-    if (spec_.totals()) f.teams = std::min<int64_t>(f.teams, call_.scratch_rows);
+    if (spec_.totals) f.teams = std::min<int64_t>(f.teams, call_.scratch_rows);
     f.teams = ceil_div(int64_t(p_.total_rows), ceil_div(int64_t(p_.total_rows), f.teams));
     return f;
   }
@@ -152,7 +152,7 @@ class Chooser {
     // A team alternates between computing and storing, so a second one fills the gaps. Two long
     // rows fit a multiprocessor only with four vectors a thread.
     const bool light = spec_.is_light() && !spec_.subtract_mean && spec_.bias == Stored::kAbsent;
-    if (is_long && light && (spec_.norm || spec_.program)) {
+    if (is_long && light && !spec_.totals && (spec_.norm || spec_.program)) {
       const Fit paired = pipeline_of(row_vectors, kMostVectors, kMostThreads);
       const int wanted = 2 * std::min(limits_.multiprocessors, kFewestPairedPipelines);
       if (paired.teams >= wanted) return paired;
@@ -185,11 +185,13 @@ class Chooser {
     s.threads = round_up(ceil_div(row_vectors, vectors), kWarpThreads);
     int bundle = std::min(most_threads / s.threads, kMostPipelinesEach);
     const int bytes = bundle * s.threads * vectors * kWordBytes;
-    s.depth = std::min(kPipelineBytes / bytes, kMostDepth);
+    s.depth = std::min(kPipelineBytes / bytes - s.total_words(), kMostDepth);
     s.step = std::max(1, std::min(kStepRows, kStepBytes / bytes) / s.world);
     const int64_t room = 2 * int64_t(staging_bytes(p_.peers.workspace_bytes));
-    const int64_t most = std::min<int64_t>({limits_.multiprocessors * bundle, kMaxFlags / s.world,
-                                            kMaxBlocks, room / Pipeline(s).block_bytes()});
+    const int64_t most =
+        std::min<int64_t>({limits_.multiprocessors * bundle, kMaxFlags / s.world,
+                           s.totals ? std::min(call_.scratch_rows, kMaxBlocks) : kMaxBlocks,
+                           room / Pipeline(s).block_bytes()});
     bundle = std::clamp<int64_t>(most, 1, bundle);
     return {.vectors = vectors,
             .resident = bundle * s.threads,
@@ -390,9 +392,9 @@ int64_t leaf_columns(const Call& call, const Limits& limits) {
 
 Fit fit_call(const Call& call, const Limits& limits, std::optional<Shape> shape) {
   const Chooser chooser(call, limits);
-  if (call.spec.backward) return chooser.backward();
   if (!call.leaves.empty()) return chooser.leaves();
   if (call.exchange->pipelined) return chooser.pipeline();
+  if (call.spec.backward || call.spec.totals) return chooser.with_totals();
   return shape ? chooser.fit(*shape) : chooser.best();
 }
 

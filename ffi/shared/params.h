@@ -41,11 +41,9 @@ struct Experts {
   uint32_t bias_rows;
 };
 
-// In a backward call, x is the norm's cotangent, `residual` is the residual's, and `out_residual`
-// is their gradient at the norm's input. `scratch` has a row of each total for each team.
-struct Backward {
-  Tensor input;                 // of the norm, in the dtype of `out_residual`
-  Tensor out_weight, out_bias;  // float32 totals over the rows
+// Float32 totals of each column over the rows. `scratch` has a row of each for each team.
+struct TotalBuffers {
+  Tensor results[kMaxTotals];
   uint32_t teams;
 };
 
@@ -78,7 +76,10 @@ struct Params {
   uint32_t run_rows;  // of a rank's share that lie together among all the rows
   Experts experts;
   Tensor scratch;
-  Backward backward;
+  // With this, x is the norm's cotangent, `residual` is the residual's, and `out_residual` is their
+  // gradient at the norm's input. That has the dtype of `out_residual`.
+  Tensor norm_input;
+  TotalBuffers totals;
   Islands islands;
   Tensor ticket;  // which a start gives its finish
   Peers pair;     // the ranks' channel for those two

@@ -16,5 +16,6 @@ constexpr int bytes_of(Type type) {
 
 constexpr int kMaxProgramInputs = 16;
 constexpr int kMaxProgramResults = 8;
+constexpr int kMaxTotals = 2;
 
 }  // namespace car

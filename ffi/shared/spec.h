@@ -97,10 +97,10 @@ enum class Stored : uint8_t { kAbsent, kAsX, kWider };
   FIELD(int, program_results)                                                                      \
   FIELD(int, widest_group)          /* of columns that it reduces */                               \
   FIELD(int, record_words)          /* of a row of its gathered results */                         \
+  FIELD(int, totals)                /* over the rows, of a program or a backward pass */           \
   /* The backward pass. */                                                                         \
   FIELD(bool, backward)                                                                            \
-  FIELD(bool, weight_total)                                                                        \
-  FIELD(bool, bias_total)                                                                          \
+  FIELD(bool, weight_total)         /* which is the first; the other is the bias's */              \
   /* A matmul, whose warps take boxes of a weight. */                                             \
   FIELD(int, box_rows)                                                                             \
   FIELD(int, box_depth)                                                                            \
@@ -120,7 +120,8 @@ struct Spec {
   // A pipeline has a warp beyond its team.
   constexpr int block_threads() const { return threads + pipelined() * kWarp; }
   constexpr int bundled() const { return bundle ? bundle : 1; }
-  constexpr int totals() const { return weight_total + bias_total; }
+  // A thread's words of shared memory, for each of its vectors. They follow a pipeline's reads.
+  constexpr int total_words() const { return totals * values_per_word() / 4; }
 
   // What a thread holds of the epilogue's operands, for each of its vectors.
   constexpr int operand_words() const {
@@ -135,7 +136,7 @@ struct Spec {
 
   // Whether a two-shot owner keeps its sums for itself in shared memory. Totals are there
   // otherwise.
-  constexpr bool holds_sums() const { return lean && !backward; }
+  constexpr bool holds_sums() const { return lean && !backward && !totals; }
 
   constexpr bool dynamic() const {
     return quant == Quant::kDynamicFp8 || quant == Quant::kDynamicInt8;

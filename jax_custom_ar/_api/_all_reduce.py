@@ -16,7 +16,7 @@ from jax_custom_ar._call._call import Call
 from jax_custom_ar._call._collective import Collective
 from jax_custom_ar._call._leaves import MAX_LEAVES, Leaves
 from jax_custom_ar._call._source import PLAIN, is_source
-from jax_custom_ar._planner._strategies import why_too_long
+from jax_custom_ar._planner._long_messages import LONG_BYTES
 from jax_custom_ar._rules import _leaves
 from jax_custom_ar._rules._dispatch import dispatch
 
@@ -31,9 +31,9 @@ def _bytes(x: Any) -> int:
 
 
 def _for_tree(collective: Collective, arrays: list[Any]) -> Collective:
-    """XLA merges a pytree's sums, so to `auto` they are one message."""
+    """XLA merges a pytree's sums into one message, so `auto` leaves it a long one."""
     on_mesh = {*collective.axes} <= {*jax.sharding.get_abstract_mesh().manual_axes}
-    if collective.is_auto and on_mesh and arrays[1:] and why_too_long(sum(map(_bytes, arrays))):
+    if collective.is_auto and on_mesh and arrays[1:] and sum(map(_bytes, arrays)) > LONG_BYTES:
         return dataclasses.replace(collective, strategy="xla")
     return collective
 

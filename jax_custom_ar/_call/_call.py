@@ -25,6 +25,8 @@ _ALONE = Collective((), 1)
 # each block. The first figure is kSharedRowColumns in ffi/shared/basics.h.
 SHARED_ROW_COLUMNS = 24576
 _SCRATCH_ROWS = 128
+# It has room for the totals of 1024 threads on each of this many multiprocessors.
+_MULTIPROCESSORS = 160
 # A plain reduce-scatter or all-gather is cut into rows of this many bytes, in whole words.
 # Short ones spread a small share over many multiprocessors, and long ones amortise a row's waits.
 _SHORTEST_ROW_BYTES, _USUAL_ROW_BYTES, _LONGEST_ROW_BYTES = 512, 8192, 16384
@@ -93,7 +95,9 @@ class Call:
         """The same collective, of a plain source and with no epilogue."""
         stacked = None if self.ranks.stacked is None else ("x",)
         plain = Call(collective=self.collective, operands=("x",), disabled=self.disabled)
-        return self.replace(**vars(plain.across(shard_residual=False, stacked=stacked)))
+        return self.replace(
+            **vars(plain.across(shard_residual=False, rejoins=False, stacked=stacked))
+        )
 
     def __repr__(self) -> str:
         parts = (self.source, self.collective, self.epilogue, self.operands)
@@ -158,7 +162,7 @@ class Call:
             return {"sum": jax.ShapeDtypeStruct(whole, operands["x"].dtype)}
         if not shape or shape[-1] == 0:
             raise ValueError(f"x has shape {shape}; a norm needs rows of at least one column")
-        if self.ranks.shard_residual:
+        if self.ranks.shard_residual and not self.ranks.divides:
             share = (shard_rows(math.prod(shape[:-1]), self.ranks.world), shape[-1])
         self.epilogue.check(operands, shape, share)
         types = self.epilogue.result_types(operands, whole, share or shape)
@@ -168,8 +172,11 @@ class Call:
         """The shape of the float32 result that is the kernel's own, if it needs one."""
         if not self.has_epilogue or columns <= SHARED_ROW_COLUMNS:
             return None
-        copies = 1 if self.ranks.stacked is None else self.ranks.world
-        return copies, min(rows, _SCRATCH_ROWS), -(-columns // 8) * 8
+        return self.ranks.copies, min(rows, _SCRATCH_ROWS), -(-columns // 8) * 8
+
+    def room_for_totals(self, totals: int, rows: int, columns: int) -> Shape | None:
+        teams = min(rows, _MULTIPROCESSORS * 1024 * 16 // columns)
+        return (self.ranks.copies * totals, teams, columns) if totals else None
 
     def message(self, operands: Types) -> tuple[int, int, int]:
         """The rows and columns of all ranks together, with 1 for a symbolic size.
@@ -179,7 +186,7 @@ class Call:
         ranks, given = self.ranks, self.source.shape(operands) or (1,)
         own, _ = ranks.shapes(given)
         own = tuple(size if isinstance(size, int) else 1 for size in own)
-        if ranks.halves == "both":
+        if not ranks.divides:
             return math.prod(own[:-1]), own[-1], 0
         run = math.prod(own[ranks.dimension :])
         columns = own[-1] if self.keeps_rows else _row_length(run, operands["x"].dtype.itemsize)

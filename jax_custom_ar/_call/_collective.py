@@ -27,6 +27,7 @@ class Collective:
         value and not a copy for each rank.
       halves: "scatter" is a reduce-scatter, and "gather" an all-gather.
       dimension: the one that either of those divides or joins.
+      rejoins: whether both halves run, with the epilogue on a share of that dimension between them.
       invariant: whether an all-gather's results are typed as replicated.
     """
 
@@ -40,6 +41,7 @@ class Collective:
     halves: Halves = "both"
     dimension: int = 0
     invariant: bool = False
+    rejoins: bool = False
 
     @classmethod
     def read(cls, axes: Axes, world: int, strategy: Any, shard_residual: Any = False) -> Self:
@@ -65,7 +67,7 @@ class Collective:
 
     def shapes(self, x: Shape) -> tuple[Shape, Shape]:
         """For a rank's contribution of this shape: what its epilogue reads, and what it gets."""
-        if self.halves == "both":
+        if not self.divides:
             return x, x
         before, (size, *after) = x[: self.dimension], x[self.dimension :]
         if self.halves == "gather":
@@ -76,7 +78,7 @@ class Collective:
                 "pad that to a multiple"
             )
         share = (*before, size // self.world, *after)
-        return share, share
+        return share, x if self.rejoins else share
 
     def lossless(self) -> Self:
         """The same ranks and strategy, unless that one quantises."""
@@ -95,14 +97,24 @@ class Collective:
         return self.strategy == self.default_strategy == "auto"
 
     @property
+    def divides(self) -> bool:
+        """Whether each rank's epilogue has its share of `dimension`."""
+        return self.rejoins or self.halves != "both"
+
+    @property
     def has_owners(self) -> bool:
         """Whether each row's epilogue runs on one rank alone."""
-        return self.shard_residual or self.halves != "both"
+        return self.shard_residual or self.divides
+
+    @property
+    def copies(self) -> int:
+        """The ranks of one launch."""
+        return 1 if self.stacked is None else self.world
 
     def attributes(self) -> dict[str, Any]:
         return {
             "world": self.world,
-            "ranks": 1 if self.stacked is None else self.world,
+            "ranks": self.copies,
             "stacked": " ".join(self.stacked or ()),
             "shard_residual": self.has_owners and self.world > 1,
             "halves": self.halves if self.world > 1 else "both",

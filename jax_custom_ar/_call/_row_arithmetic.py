@@ -62,6 +62,8 @@ def evaluate(program: RowProgram, total: jax.Array, inputs: Arrays) -> Arrays:
             values.append(_held(inputs[next(names)]))
         elif i.operation == "constant":
             values.append(_constant(i))
+        elif i.operation == "total":
+            values.append(jnp.broadcast_to(read[0], total.shape).sum(range(total.ndim - 1)))
         elif i.is_result:
             whole = jnp.broadcast_to(read[0], total.shape).astype(i.dtype)
             values.append(whole[..., :: i.number or total.shape[-1]])

@@ -22,7 +22,7 @@ class RowCall(Call):
     """Its *frame* is the shape of the rows that one rank's program reads.
 
     Each of the program's inputs has the frame's rank, and in each dimension its size or 1. Each
-    result has the frame's rows, or if it is gathered those of all ranks.
+    result has the frame's rows, or if it is gathered those of all ranks. A total has none.
     """
 
     program: RowProgram = dataclasses.field(kw_only=True)
@@ -56,19 +56,27 @@ class RowCall(Call):
 
     @property
     def gathered(self) -> list[str]:
-        return [name for name, i in self.program.results.items() if i.operation == "gathered"]
+        return self.program.results_of("gathered")
+
+    @property
+    def totals(self) -> list[str]:
+        return self.program.results_of("total")
 
     def frame(self, operands: Types) -> Shape:
         return self.ranks.shapes(self.source.shape(operands))[0]
 
     def result_types(self, operands: Types) -> dict[str, jax.ShapeDtypeStruct]:
         own, whole = self.ranks.shapes(self.source.shape(operands))
+        rows = dict.fromkeys(self.gathered, whole[:-1]) | dict.fromkeys(self.totals, ())
         return {
-            name: jax.ShapeDtypeStruct(
-                (*(whole if name in self.gathered else own)[:-1], i.elements(own[-1])), i.dtype
-            )
+            name: jax.ShapeDtypeStruct((*rows.get(name, own[:-1]), i.elements(own[-1])), i.dtype)
             for name, i in self.program.results.items()
         }
+
+    def scratch(self, rows: int, columns: int) -> Shape | None:
+        return self.room_for_totals(len(self.totals), rows, columns) or super().scratch(
+            rows, columns
+        )
 
     def _gathered_bytes(self, operands: Types, row: Shape) -> int:
         sent = (self.program.results[name] for name in self.gathered)

@@ -4,10 +4,13 @@ ffi/host/row_program.cc reads the text of one, and checks it again.
 """
 
 import dataclasses
+from collections.abc import Collection
 from typing import NamedTuple
 
 VERSION = 1
 MAX_INSTRUCTIONS, MAX_INPUTS, MAX_RESULTS, MAX_PASSES = 256, 16, 8, 8
+# A call with totals over its rows gives each row one block, which holds them in shared memory.
+MAX_TOTALS, MAX_TOTALLED_ROW_BYTES = 2, 16 << 10
 MAX_GROUP_BYTES = 512  # of the sum's columns, which one warp then holds
 FLOAT_TYPES = ("bfloat16", "float16", "float32", "float8_e4m3fn")
 INTEGER_TYPES = ("int32", "int8")
@@ -30,7 +33,7 @@ class Instruction(NamedTuple):
 
     @property
     def is_result(self) -> bool:
-        return self.operation in ("result", "gathered")
+        return self.operation in ("result", "gathered", "total")
 
     @property
     def reduces_row(self) -> bool:
@@ -64,6 +67,9 @@ class RowProgram:
         found = (i for i in self.instructions if i.is_result)
         return {f"out{place}": i for place, i in enumerate(found)}
 
+    def results_of(self, operation: str) -> list[str]:
+        return [name for name, i in self.results.items() if i.operation == operation]
+
     @property
     def passes(self) -> int:
         """Over the row. Each reduction of it that waits for another adds one."""
@@ -80,9 +86,10 @@ class RowProgram:
             own.append(frozenset(read).union(*(own[value] for value in i.values)))
         return {name: own[i.values[0]] for name, i in self.results.items()}
 
-    def gathering(self, names: frozenset[str]) -> "RowProgram":
+    def gathering(self, names: Collection[str]) -> "RowProgram":
         """The same program, in which an all-gather sends these results and no others."""
-        kinds = iter("gathered" if name in names else "result" for name in self.results)
+        own = dict.fromkeys(names, "gathered") | dict.fromkeys(self.results_of("total"), "total")
+        kinds = iter(own.get(name, "result") for name in self.results)
         each = (i._replace(operation=next(kinds)) if i.is_result else i for i in self.instructions)
         return RowProgram(tuple(each))
 
@@ -90,6 +97,7 @@ class RowProgram:
         sizes = (
             (len(self.inputs), MAX_INPUTS, "reads {} arrays"),
             (len(self.results), MAX_RESULTS, "has {} results"),
+            (len(self.results_of("total")), MAX_TOTALS, "has {} sums over rows"),
             (len(self.instructions), MAX_INSTRUCTIONS, "has {} operations"),
             (self.passes - 1, MAX_PASSES - 1, "has {} reductions that wait for each other"),
         )

@@ -3,10 +3,12 @@
 import dataclasses
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import jax
+import numpy as np
 from jax.extend.core import Primitive
+from jax.extend.mlir.dialects import sdy, stablehlo
 from jax.interpreters import batching, mlir
 
 from jax_custom_ar._base import _compat
@@ -16,9 +18,17 @@ from jax_custom_ar._peers._places import Target, with_devices
 from jax_custom_ar._rules import _lowering, _partitioner
 from jax_custom_ar._rules._sharding import Layout
 
-# For each result, the operand that it equals, and whether its columns are to be whole.
-Outputs = tuple[tuple[int, bool], ...]
+# A result is sharded as an operand, has whole columns, or is sharded as its readers like.
+Form = Literal["same", "whole columns", "gathered"]
+# For each result, the operand that it equals, and its form.
+Outputs = tuple[tuple[int, Form], ...]
 Answer = _partitioner.Blocks | Sequence[int]
+Layouts = Sequence[Layout | None]
+
+
+def same(count: int) -> Outputs:
+    """The first operands, as they are."""
+    return tuple((index, "same") for index in range(count))
 
 
 class Question(Protocol):
@@ -27,8 +37,8 @@ class Question(Protocol):
     @property
     def outputs(self) -> Outputs: ...
 
-    def answer(self, target: Target, layouts: list[Layout | None]) -> Answer:
-        """The work for operands with these shardings, or else the operand that each result is."""
+    def answer(self, target: Target, layouts: Layouts, results: Layouts) -> Answer:
+        """The work for arrays with these shardings, or else the operand that each result is."""
 
     def decline(self, miss: Miss) -> None:
         """Is told why there will be no answer."""
@@ -42,8 +52,16 @@ def _declined(question: Question, miss: Miss, operands: Sequence[Any]) -> list[A
     return [operands[index] for index, _ in question.outputs]
 
 
-def _answer(question: Question, target: Target, operands: Any, results: Any) -> Answer:
-    return question.answer(target, operands)
+def _with_flag(question: Question, target: Target, operands: Layouts, results: Layouts) -> Answer:
+    """The answer for a placeholder whose last result is its last operand."""
+    answer = question.answer(target, operands[:-1], results[:-1])
+    if not isinstance(answer, _partitioner.Blocks):
+        return [*answer, len(operands) - 1]
+    return _partitioner.Blocks(
+        lambda *blocks: [*answer.function(*blocks[:-1]), blocks[-1]],
+        [*answer.operands, None],
+        [*answer.results, ()],
+    )
 
 
 def _lower(gpu: bool, ctx: mlir.LoweringRuleContext, *args: Any, question: Question) -> Any:
@@ -60,13 +78,25 @@ def _lower(gpu: bool, ctx: mlir.LoweringRuleContext, *args: Any, question: Quest
     target = dataclasses.replace(target, mesh=with_devices(target.mesh) or target.mesh)
     avals, outputs = list[Any](ctx.avals_in), question.outputs
     operands = [[(i, d) for d in range(aval.ndim)] for i, aval in enumerate(avals)]
-    results = [[*operands[i][:-1], None] if whole else operands[i] for i, whole in outputs]
-    identity, choose = question.identity(target), partial(_answer, question, target)
-    return _partitioner.emit(ctx, args, target, (operands, results), choose, identity)
+    tied = {"same": None, "whole columns": -1, "gathered": 0}
+    kept = ((operands[i][: tied[form]], avals[i].ndim) for i, form in outputs)
+    results = [[*ties, *[None] * (rank - len(ties))] for ties, rank in kept]
+    identity, choose = question.identity(target), partial(_with_flag, question, target)
+    flag = jax.core.ShapedArray((), bool)
+    own = ctx.replace(avals_in=[*avals, flag], avals_out=[*ctx.avals_out, flag])
+    ties = [*operands, []], [*results, []]
+    *new, true = _partitioner.emit(
+        own, [*args, mlir.ir_constant(np.True_)], target, ties, choose, identity
+    )
+    # XLA propagates shardings through a placeholder only late, which can change its layout of the
+    # program. Through a select it does so at once, and that is folded away afterwards.
+    pairs = zip(new, outputs, strict=True)
+    return [stablehlo.select(true, x, args[i]) if form == "same" else x for x, (i, form) in pairs]
 
 
 def _types(*avals: Any, question: Question) -> list[Any]:
-    return [with_whole_columns(avals[i]) if whole else avals[i] for i, whole in question.outputs]
+    own = ((avals[i], form) for i, form in question.outputs)
+    return [with_whole_columns(aval) if form == "whole columns" else aval for aval, form in own]
 
 
 def _eagerly(*args: Any, question: Question) -> list[Any]:
@@ -98,3 +128,21 @@ _compat.lowering_needs_devices(_untyped_p)
 def ask(question: Question, *args: Any) -> list[Any]:
     untyped = all(jax.typeof(arg).sharding.mesh.empty for arg in args)
     return (_untyped_p if untyped else _typed_p).bind(*args, question=question)
+
+
+def _lower_one_way(gpu: bool, ctx: mlir.LoweringRuleContext, x: Any, *, forward: bool) -> Any:
+    target = _lowering.target_of(ctx, gpu)
+    direction = sdy.PropagationDirection.FORWARD if forward else sdy.PropagationDirection.BACKWARD
+    return [sdy.propagation_barrier(x, direction) if target.shared and target.can_ask else x]
+
+
+def one_way(x: Any, forward: bool) -> Any:
+    """`x`, past a point that shardings cross only forwards, or only backwards."""
+    return _one_way_p.bind(x, forward=forward)
+
+
+_one_way_p = Primitive("one_way")
+_one_way_p.def_impl(lambda x, forward: x)
+_one_way_p.def_abstract_eval(lambda x, forward: x)
+batching.defvectorized(_one_way_p)
+_lowering.define(_one_way_p, _lower_one_way)

@@ -40,6 +40,7 @@ class Job:
     Attributes:
       keep_norm: whether anything uses a norm itself.
       scattered: for each chain, the dimension that the ranks share out, if the partitioner does.
+      gathered: the places among the results of those that all ranks then get again.
     """
 
     bundle: Bundle
@@ -47,6 +48,7 @@ class Job:
     keep_norm: bool
     lossless: bool = False
     scattered: tuple[int, ...] = ()
+    gathered: frozenset[int] = frozenset()
 
 
 def scoped(scope: str, call: Callable[..., Any], *args: Any) -> Any:
@@ -102,12 +104,15 @@ def one_part(chain: Chain, parts: Sequence[jax.Array]) -> jax.Array:
     return total.astype(chain.dtype)
 
 
-def half(halves: Halves, axes: Axes, strategy: str) -> Collective:
-    """A reduce-scatter or an all-gather, by `strategy` if that has one."""
+def half(halves: Halves, axes: Axes, strategy: str, world: int = 0) -> Collective:
+    """A reduce-scatter or an all-gather, by `strategy` if that has one.
+
+    Args:
+      world: the number of ranks, where the axes are not bound.
+    """
     strategy = "deterministic" if has_no_owners(strategy) else strategy
-    return dataclasses.replace(
-        Collective.read(*resolve_axes(axes), strategy).lossless(), halves=halves
-    )
+    ranks = Collective.read(axes, world or resolve_axes(axes)[1], strategy)
+    return dataclasses.replace(ranks.lossless(), halves=halves)
 
 
 def _collective(job: Job, axes: Axes) -> Collective | None:
@@ -117,7 +122,9 @@ def _collective(job: Job, axes: Axes) -> Collective | None:
     lossless = job.lossless or not all(chain.reduces for chain in job.bundle.chains)
     if (first := job.bundle.first).scatters or job.scattered:
         (dimension,) = job.scattered or [first.terms[0].step.params["scatter_dimension"]]
-        return dataclasses.replace(half("scatter", axes, job.strategy), dimension=dimension)
+        ranks = half("both" if job.gathered else "scatter", axes, job.strategy)
+        rejoins = bool(job.gathered)
+        return dataclasses.replace(ranks, dimension=dimension, rejoins=rejoins, invariant=rejoins)
     return dataclasses.replace(named.lossless() if lossless else named, stands_in=True)
 
 
@@ -160,7 +167,8 @@ def results(job: Job, x: jax.Array, axes: Axes, operands: Arrays) -> list[jax.Ar
     """The values of one chain's results, from this rank's part `x`. With no axes it is the sum."""
     (chain,), collective = job.bundle.chains, _collective(job, axes)
     if chain.rows:
-        call = RowCall.after(Call.read(x, collective, None)[0], chain.rows.program)
+        program = chain.rows.program.gathering({f"out{chain.rows.places[i]}" for i in job.gathered})
+        call = RowCall.after(Call.read(x, collective, None)[0], program)
         stored = [*_row_call.bind(call, operands | {"x": x}).values()]
         return [stored[place] for place in chain.rows.places]
     if chain.options is None:

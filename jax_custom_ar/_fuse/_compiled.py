@@ -40,6 +40,7 @@ _OPTIONS: dict[str, Any] = {
 _WIDENING = "all-reduce-promotion"
 _OPTIONS_FOR_CPUS: dict[str, Any] = {
     "xla_dump_hlo_pass_re": _WIDENING,
+    "xla_dump_hlo_module_re": ".*",  # MaxText sets a filter.
     "xla_dump_hlo_as_text": True,
     "xla_backend_optimization_level": 0,  # The program never runs.
 }

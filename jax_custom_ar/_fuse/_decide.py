@@ -1,13 +1,10 @@
 """The pass that decides which of the calls that were found are made.
 
-`auto` is kept from those that could make a program slower: long ones, and added ones.
+`auto` is kept from those that would add an exchange. Their plans wait for lowering.
 """
 
 import dataclasses
 import functools
-import math
-
-import jax
 
 from jax_custom_ar._call._collective import default_strategy
 from jax_custom_ar._fuse import _placement
@@ -17,8 +14,7 @@ from jax_custom_ar._fuse._safety import check_nothing_is_lost
 from jax_custom_ar._fuse.match._bundles import Bundle
 from jax_custom_ar._fuse.match._chain import Chain
 from jax_custom_ar._fuse.match._partners import with_partners
-from jax_custom_ar._ir._graph import Graph, Miss, mesh, shape
-from jax_custom_ar._planner._strategies import why_too_long
+from jax_custom_ar._ir._graph import Graph, Miss, mesh
 
 MERGES = "XLA can merge it with another sum into one collective"
 
@@ -35,26 +31,11 @@ def _is_auto(strategy: str) -> bool:
     return strategy == default_strategy() == "auto"
 
 
-def _check_length(nbytes: int, strategy: str) -> None:
-    if _is_auto(strategy) and (reason := why_too_long(nbytes)):
-        raise Miss(reason)
-
-
 def _check_written(chain: Chain, strategy: str) -> None:
     """For a chain whose sum is a `psum` or a `psum_scatter`."""
     term = chain.terms[0]
     if _is_auto(strategy) and not {*term.axes} <= {*mesh(term.inputs[0]).manual_axes}:
         raise Miss("under vmap a psum exchanges nothing, and is faster than a call")
-    message = shape(term.inputs[0]) if chain.scatters else chain.frame
-    _check_length(math.prod(message) * chain.dtype.itemsize, strategy)
-
-
-def _fewest_bytes(chain: Chain) -> int:
-    """The shortest that the message can be, whichever axis the partitioner sums over."""
-    sizes = mesh(chain.residuals[0]).shape
-    free = [n for axis, n in sizes.items() if axis not in mesh(chain.residuals[0]).manual_axes]
-    groups = math.prod(free) // min(n for n in free if n > 1) if sizes else jax.device_count() // 2
-    return math.prod(chain.frame) * chain.dtype.itemsize // groups
 
 
 def axes_of(graph: Graph, chain: Chain, strategy: str) -> object:
@@ -66,21 +47,14 @@ def axes_of(graph: Graph, chain: Chain, strategy: str) -> object:
     same = chain.shown + chain.values * chain.undecided
     if len({mesh(value) for value in same if not mesh(value).empty}) > 1:
         raise Miss("its mesh axes change between automatic and explicit")
-    if chain.undecided:
-        _check_length(_fewest_bytes(chain), strategy)
-        return None
-    placement = _placement.one_by_types(chain)
-    _check_length(placement.nbytes, strategy)
-    return placement.axes
+    return None if chain.undecided else _placement.one_by_types(chain).axes
 
 
-def _may_have_call(bundle: Bundle, findings: Findings, strategy: str) -> bool:
+def _may_have_call(bundle: Bundle, findings: Findings) -> bool:
     """On explicit axes that is known now, and `findings` are told."""
     if not (bundle.first.written or bundle.first.undecided):
         try:
-            placed = _placement.by_types(bundle)
-            _check_length(sum(own.nbytes for own in placed), strategy)
-            findings.hear(placed)
+            findings.hear(_placement.by_types(bundle))
         except Miss as miss:
             findings.hear(miss)
             return False
@@ -90,10 +64,10 @@ def _may_have_call(bundle: Bundle, findings: Findings, strategy: str) -> bool:
 def decide(found: Found, strategy: str, salt: str) -> Decided:
     """Naming a strategy asks for every call that has a norm, even if it spares no collective."""
     findings = {
-        bundle: Findings(bundle, f"{salt}{index}", functools.partial(found.notes, bundle))
+        bundle: Findings.of(bundle, f"{salt}{index}", functools.partial(found.notes, bundle))
         for index, bundle in enumerate(found.bundles)
     }
-    possible = [bundle for bundle, own in findings.items() if _may_have_call(bundle, own, strategy)]
+    possible = [bundle for bundle, own in findings.items() if _may_have_call(bundle, own)]
     merged = with_partners(found.graph, possible) if possible else set()
     merged = {bundle for bundle in merged if _is_auto(strategy) or not bundle.first.reduces}
     for bundle in (bundle for bundle in possible if bundle in merged):

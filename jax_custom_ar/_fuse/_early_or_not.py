@@ -9,13 +9,12 @@ from functools import partial
 
 from jax.extend.core import Var
 
-from jax_custom_ar._fuse._asking import Answer, Outputs, ask
+from jax_custom_ar._fuse._asking import Answer, Layouts, Outputs, ask, same
 from jax_custom_ar._fuse._rotation import Head
 from jax_custom_ar._fuse._scans import Scan
 from jax_custom_ar._ir._graph import Miss, shape
 from jax_custom_ar._ir._program import Value, renamed, variables
 from jax_custom_ar._peers._places import Target
-from jax_custom_ar._rules._sharding import Layout
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +23,7 @@ class _EarlyOrNot:
 
     outputs: Outputs
 
-    def answer(self, target: Target, layouts: list[Layout | None]) -> Answer:
+    def answer(self, target: Target, layouts: Layouts, results: Layouts) -> Answer:
         count = len(self.outputs)
         split = any(layout is None or layout[-1] for layout in layouts[2 * count :])
         return range(count) if split else range(count, 2 * count)
@@ -44,7 +43,7 @@ def unless_columns_are_split(moved: Scan, head: Head) -> Scan:
     rows = [c.input for c in moved.carries if c.input in read - {*moved.early} and shape(c.input)]
     early = {var: Var(var.aval) for var in moved.early}
     inputs = (*(own[var] for var in early), *early.values(), *rows)
-    question = _EarlyOrNot(tuple((index, False) for index in range(len(early))))
+    question = _EarlyOrNot(same(len(early)))
     choice = steps[-1].made_up("early or not", ask, inputs, moved.early[0])
     choice = choice.replace(outputs=moved.early, call=partial(ask, question))
     carries = (dataclasses.replace(c, input=early.get(c.input, c.input)) for c in moved.carries)

@@ -20,16 +20,14 @@ from jax_custom_ar._call._call import Call
 from jax_custom_ar._call._collective import Collective, default_strategy
 from jax_custom_ar._call._epilogue import Epilogue
 from jax_custom_ar._fuse import _placement
-from jax_custom_ar._fuse._asking import Answer, Outputs
+from jax_custom_ar._fuse._asking import Answer, Layouts, Outputs
 from jax_custom_ar._fuse._calls import Job
 from jax_custom_ar._fuse._placement import Placement
 from jax_custom_ar._fuse.match import _split
 from jax_custom_ar._ir._graph import Miss
 from jax_custom_ar._peers._places import Target
-from jax_custom_ar._planner._exchanges import Halves
 from jax_custom_ar._planner._strategies import MAX_WORLD
 from jax_custom_ar._rules import _lowering, _partitioner
-from jax_custom_ar._rules._sharding import Layout
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -52,18 +50,29 @@ class Either:
     def decline(self, miss: Miss) -> None:
         self.tell(miss)
 
-    def placed(self, target: Target, layouts: list[Layout | None]) -> list[Placement]:
+    def placed(self, target: Target, layouts: Layouts, results: Layouts) -> list[Placement]:
         job = self.job
         old, end = len(job.bundle.shown), len(layouts) - len(self.gathered)
         stored = dict(zip(self.gathered, layouts[end:], strict=True))
         found = [stored.get(index, layout) for index, layout in enumerate(layouts[old:end])]
-        placed = _placement.place_all(job.bundle, found, layouts[:old], target.free)
-        _check_plan(target, placed, job.strategy)
+        twins = _placement.of_twins(self.outputs, results)
+        placed = _placement.place_all(job.bundle, found, layouts[:old], target.free, twins)
+        first = placed[0]
+        ranks = Collective.read(first.axes, _split.count(first.axes, first.sizes), job.strategy)
+        ranks = dataclasses.replace(ranks, halves=first.halves, rejoins=bool(first.gathered))
+        rows = sum(math.prod(own.block[:-1]) for own in placed)
+        x = jax.ShapeDtypeStruct((rows, first.block[-1]), first.chain.dtype)
+        if not placed[1:]:
+            x, ranks = (
+                x.update(shape=first.block),
+                dataclasses.replace(ranks, dimension=first.scattered or 0),
+            )
+        check_plan(target, ranks, x, first.chain.has_epilogue)
         return placed
 
-    def answer(self, target: Target, layouts: list[Layout | None]) -> Answer:
+    def answer(self, target: Target, layouts: Layouts, results: Layouts) -> Answer:
         try:
-            placed = self.placed(target, layouts)
+            placed = self.placed(target, layouts, results)
         except Miss as miss:
             self.decline(miss)
             return [index for index, _ in self.outputs]
@@ -83,23 +92,20 @@ class Either:
         return _partitioner.Blocks(on_device, taken, [given[index] for index, _ in self.outputs])
 
     def identity(self, target: Target) -> object:
-        places = _possible_places(target, self.job.strategy)
-        return self, default_strategy(), _config.disabled(), places
+        return self, settings(target, self.job.strategy)
 
 
-def _check_plan(target: Target, placed: list[Placement], strategy: str) -> None:
-    """Raises if `auto` would give the call's exchange to XLA."""
-    first = placed[0]
-    collective = Collective.read(first.axes, _split.count(first.axes, first.sizes), strategy)
+def settings(target: Target, strategy: str) -> object:
+    """All that a call's plan depends on, beside the call."""
+    return default_strategy(), _config.disabled(), _possible_places(target, strategy)
+
+
+def check_plan(target: Target, collective: Collective, rows: Any, has_epilogue: bool) -> None:
+    """Raises if `auto` would give XLA the exchange of a call on `rows`."""
     if not collective.is_auto:
         return
-    halves: Halves = "both" if first.scattered is None else "scatter"
-    collective = dataclasses.replace(collective, halves=halves)
-    rows = sum(math.prod(own.block[:-1]) for own in placed)
-    x = {"x": jax.ShapeDtypeStruct((rows, first.block[-1]), first.chain.dtype)}
-    call = Call(
-        collective=collective, epilogue=Epilogue() if first.chain.has_epilogue else None
-    ).of(x)
+    x = {"x": rows}
+    call = Call(collective=collective, epilogue=Epilogue() if has_epilogue else None).of(x)
     plan = target.on_each_device().on_gpus(call, x)
     if target.gpu:
         _lowering.warn(plan)

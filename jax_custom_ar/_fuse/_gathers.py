@@ -14,7 +14,7 @@ from jax.extend.core import Var
 from jax_custom_ar._base._axes import Axes
 from jax_custom_ar._call._rows import gather_ranks
 from jax_custom_ar._fuse import _calls
-from jax_custom_ar._fuse._asking import Answer, Outputs, ask
+from jax_custom_ar._fuse._asking import Answer, Layouts, Outputs, ask
 from jax_custom_ar._fuse._whole_arrays import on_blocks, with_columns_typed_whole
 from jax_custom_ar._fuse.match import _split
 from jax_custom_ar._fuse.match._chain import Chain
@@ -56,7 +56,7 @@ class _Gather:
 
     outputs: Outputs
 
-    def answer(self, target: Target, layouts: list[Layout | None]) -> Answer:
+    def answer(self, target: Target, layouts: Layouts, results: Layouts) -> Answer:
         known = [layout for layout in layouts if layout is not None]
         if len(known) < len(layouts) or not any(layout[-1] for layout in known):
             return range(len(layouts))
@@ -79,7 +79,7 @@ def _gather(values: Sequence[Var], *arrays: Any) -> Sequence[Any]:
     def one_by_one(*own: Any) -> list[Any]:
         return [*map(with_columns_typed_whole, own)]
 
-    question = _Gather(tuple((index, True) for index in range(len(arrays))))
+    question = _Gather(tuple((index, "whole columns") for index in range(len(arrays))))
     together = partial(ask, question) if free_axes(values[0].aval)[1] else by_types
     whole = stand_in(together, one_by_one, one_by_one)(*lax.stop_gradient(arrays))
     return [*map(graft, one_by_one(*arrays), whole)]

@@ -11,7 +11,7 @@ from jax.extend.core import Var
 
 from jax_custom_ar._base import _config
 from jax_custom_ar._fuse import _calls, _matmul_calls, _placement, _whole_arrays
-from jax_custom_ar._fuse._asking import Answer, Outputs, ask
+from jax_custom_ar._fuse._asking import Answer, Layouts, Outputs, ask, same
 from jax_custom_ar._fuse._either import Either
 from jax_custom_ar._fuse._placement import Placement
 from jax_custom_ar._fuse.match import _split
@@ -31,6 +31,7 @@ class Spliced:
 
     job: _calls.Job
     outputs: Outputs
+    avals: Sequence[Any]
     scope: str
     placed: Sequence[Placement] = ()
     either: tuple[Either, Program] | None = None
@@ -76,7 +77,7 @@ class _OnWholeArrays:
             [matmul.result.aval for matmul in self.matmuls],
         )
         return _whole_arrays.on_explicit_axes(
-            call.job, call.placed, call.outputs, *values, more=more
+            call.job, call.placed, call.outputs, call.avals, *values, more=more
         )
 
 
@@ -92,15 +93,15 @@ class _Together:
 
     @property
     def outputs(self) -> Outputs:
-        return tuple((i, False) for i in range(len(self.either.outputs) + len(self.work.matmuls)))
+        return same(len(self.either.outputs) + len(self.work.matmuls))
 
     def decline(self, miss: Miss) -> None:
         pass
 
-    def answer(self, target: Target, layouts: list[Layout | None]) -> Answer:
+    def answer(self, target: Target, layouts: Layouts, results: Layouts) -> Answer:
         given, count = len(self.outputs), len(self.work.matmuls)
         try:
-            placed = self.either.placed(target, layouts[given:-count])
+            placed = self.either.placed(target, layouts[given:-count], results[:-count])
             following = self.work.layouts(placed, layouts[-count:])
             if following != layouts[given - count : given]:
                 raise Miss("a matmul's result is sharded otherwise")

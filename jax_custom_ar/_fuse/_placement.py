@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,13 +15,16 @@ from jax.extend.core import Var
 from jax_custom_ar._base._axes import Axes
 from jax_custom_ar._call._arguments import Arrays, Shape
 from jax_custom_ar._fuse import _calls
+from jax_custom_ar._fuse._asking import Layouts, Outputs
 from jax_custom_ar._fuse.match import _split
 from jax_custom_ar._fuse.match._bundles import Bundle
 from jax_custom_ar._fuse.match._chain import Chain
 from jax_custom_ar._fuse.match._paths import Path
 from jax_custom_ar._ir._graph import Miss, dtype, mesh, shape
 from jax_custom_ar._ir._program import variables
+from jax_custom_ar._ir._row_steps import size
 from jax_custom_ar._ir._row_writer import Operand
+from jax_custom_ar._planner._exchanges import Halves
 from jax_custom_ar._rules._sharding import Layout
 
 
@@ -32,7 +35,9 @@ class Placement:
     Attributes:
       values: the layout in which the call takes each of `chain.values`.
       by_term: the axes that each term is summed over, and `axes` are all of them.
-      scattered: the dimension of those rows that `axes` then share out, in a reduce-scatter.
+      scattered: the dimension that `axes` then share out, in a reduce-scatter. For a plain sum it
+        may be that of the columns.
+      gathered: the places among the results of those that the call then gathers again.
       residual_split: the axes that split the residual's columns, if each rank adds those that it
         has to its part. The sum then gathers them.
     """
@@ -44,6 +49,7 @@ class Placement:
     axes: Axes
     sizes: _split.Sizes
     scattered: int | None = None
+    gathered: frozenset[int] = frozenset()
     residual_split: Axes = ()
 
     @property
@@ -54,13 +60,17 @@ class Placement:
         return (*(size // count for size, count in zip(leading, counts, strict=True)), columns)
 
     @property
-    def nbytes(self) -> int:
-        return math.prod(self.block) * self.chain.dtype.itemsize
+    def halves(self) -> Halves:
+        return "both" if self.scattered is None or self.gathered else "scatter"
 
     @property
     def kept(self) -> Layout:
-        """The rows of the results that each device holds."""
+        """The rows that each device finishes."""
         return tuple(a + self.axes * (dim == self.scattered) for dim, a in enumerate(self.rows))
+
+    @property
+    def columns(self) -> Axes:
+        return self.axes * (self.scattered == len(self.rows))
 
     @property
     def program_inputs(self) -> list[Layout]:
@@ -68,18 +78,24 @@ class Placement:
         assert self.chain.rows is not None
         rows, frame = (*self.kept, ()), self.chain.frame
         shapes = (operand.shape_over(frame) for operand in self.chain.rows.operands)
-        return [tuple(axes * (n > 1) for axes, n in zip(rows, own, strict=True)) for own in shapes]
+        return [_split.where_it_varies(rows, own) for own in shapes]
 
     @property
     def results(self) -> list[Layout]:
-        rows, frame = (*self.kept, ()), self.chain.frame
-        if self.chain.rows:
-            return [_split.reshaped(rows, frame, shape(v), self.sizes) for v in self.chain.results]
-        return [(*rows, ())[: len(shape(var))] for var in self.chain.results]
+        def layout(index: int, var: Var) -> Layout:
+            rows = (*(self.rows if index in self.gathered else self.kept), self.columns)
+            if not self.chain.rows:
+                return rows[: len(shape(var))]
+            if index in self.chain.totals:
+                return ((),) * len(shape(var))
+            return _split.reshaped(rows, self.chain.frame, shape(var), self.sizes)
+
+        return [*itertools.starmap(layout, enumerate(self.chain.results))]
 
 
 Outcome = Sequence[Placement] | Miss
-Layouts = Sequence[Layout | None]
+# By their places among the results, the layouts in which matmuls would read them.
+Twins = Mapping[int, Layout | None]
 _GATHERS = "{} operands are split, and gathering them would add a collective"
 _TWICE = "it is a reduce-scatter, and an all-reduce would send twice the bytes"
 
@@ -90,6 +106,11 @@ def of_values(placed: Sequence[Placement]) -> list[Layout]:
 
 def of_results(placed: Sequence[Placement]) -> list[Layout]:
     return [layout for own in placed for layout in own.results]
+
+
+def of_twins(outputs: Outputs, layouts: Layouts) -> Twins:
+    pairs = zip(outputs, layouts, strict=True)
+    return {index: layout for (index, form), layout in pairs if form == "gathered"}
 
 
 def _check_columns(
@@ -136,28 +157,50 @@ def _with_program(
         not (a and _split.is_in_place(a, b)) for a, b in zip(operands, wanted, strict=True)
     )
     # If the results are no more split than the sum, XLA too would have to gather something.
-    if gathers > (results == placement.results):
+    if gathers > all(map(_split.is_in_place, results, placement.results)):
         raise Miss(_GATHERS.format(gathers))
     return dataclasses.replace(placement, values=(*placement.values, *wanted))
 
 
-def _place(chain: Chain, found: Layouts, results: Layouts, sizes: _split.Sizes) -> Placement:
-    terms, operands = _calls.by_term(chain, found)
-    known, result = [layout for layout in results if layout is not None], results[0]
-    if (
-        result is None
-        or None in results
-        or any(layout is None for term in terms for layout in term)
-    ):
-        raise Miss("its arrays are split unevenly, or over a part of a mesh axis")
-    if chain.total:
-        result = _split.reshaped((*known[-1][:-1], ()), shape(chain.total), chain.frame, sizes)
-    whole, rows = chain.frame, (*result[:-1], ())
+def _with_operands(
+    placement: Placement,
+    factors: Layouts,
+    operands: dict[str, Any],
+    results: list[Layout],
+    shares_columns: bool,
+) -> Placement:
+    """As `_with_program`, for any other chain."""
+    chain, axes = placement.chain, placement.axes
+    alone = not chain.has_epilogue and placement.scattered is None and shares_columns
+    if alone and {*results[0][-1]} == {*axes} and not any(map(any, filter(None, factors))):
+        placement = dataclasses.replace(
+            placement, axes=results[0][-1], scattered=len(results[0]) - 1
+        )
+        return dataclasses.replace(
+            placement, values=(*placement.values, *placement.results * len(operands))
+        )
+    split = (operands.get("residual") or ((),))[-1]
+    in_parts = placement.scattered is None and _parts_can_hold_residual(chain)
+    split = split if in_parts and {*split} <= {*axes} else ()
+    taken = [own for name, own in operands.items() if not (split and name == "residual")]
+    _check_columns(chain, [*factors, *taken], results, axes)
+    small = dict.fromkeys(_calls.SCALARS, ()) | dict.fromkeys(_calls.VECTORS, ((),))
+    own = (small.get(name, (*placement.kept, split)) for name in chain.operands)
+    return dataclasses.replace(placement, values=(*placement.values, *own), residual_split=split)
+
+
+def _place_terms(
+    chain: Chain, terms: Sequence[Layouts], kept: Layout, sizes: _split.Sizes
+) -> Placement:
+    """The parts of a sum of which each device is to have the rows `kept`."""
+    whole, rows = chain.frame, (*kept, ())
     values: list[Layout] = []
     by_term: list[Axes] = []
     for term, layouts in zip(chain.terms, terms, strict=True):
         own = _split.reshaped(rows, whole, shape(term.mix.result), sizes)
-        where = term.mix.place if isinstance(term.mix, Path) else partial(_split.place, term.mix)
+        where: Any = (
+            term.mix.place if isinstance(term.mix, Path) else partial(_split.place, term.mix)
+        )
         wanted, axes = where(layouts[: len(layouts) - len(term.factors)], own)
         by_term.append(axes)
         values += wanted
@@ -172,90 +215,128 @@ def _place(chain: Chain, found: Layouts, results: Layouts, sizes: _split.Sizes) 
     sent = sum(t.dtype.itemsize for t, own in zip(chain.terms, by_term, strict=True) if own)
     if sent < chain.dtype.itemsize:
         raise Miss("a matmul that is added to it would make its parts wider")
-    if chain.rows:
-        placement = Placement(chain, result[:-1], tuple(values), tuple(by_term), axes, sizes)
-        return _with_program(placement, _factors(chain, terms), [*operands.values()], known)
-    split = (operands.get("residual") or ((),))[-1]
-    if split and {*split} <= {*axes} and _parts_can_hold_residual(chain):
-        del operands["residual"]
-    else:
-        split = ()
-    _check_columns(chain, [*_factors(chain, terms), *operands.values()], known, axes)
-    added = (*rows[:-1], split)
-    for name in chain.operands:
-        values.append(() if name in _calls.SCALARS else ((),) if name in _calls.VECTORS else added)
-    return Placement(
-        chain, result[:-1], tuple(values), tuple(by_term), axes, sizes, residual_split=split
-    )
+    return Placement(chain, kept, tuple(values), tuple(by_term), axes, sizes)
 
 
-def place(chain: Chain, found: Layouts, results: Layouts, sizes: _split.Sizes) -> Placement:
-    """`found` are the layouts of `chain.values`, and `results` those of `chain.shown`."""
-    try:
-        return _place(chain, found, results, sizes)
-    except _split.Scattered as miss:
-        scattered, over = miss, set(miss.axes)
-    terms, operands = _calls.by_term(chain, found)
-    by_row = [*_factors(chain, terms), *operands.values()]
-    at = len(results) - 1 if chain.total else 0
-    first = results[at]
-    if first is None or shape(chain.shown[at]) != chain.frame:
-        raise scattered
-    if any(over & {*axes} for own in by_row for axes in (own or ())[:-1]):
-        raise scattered
+def _rows_of(chain: Chain, value: Var, layout: Layout, sizes: _split.Sizes) -> Layout:
+    """The rows of the frame that a device has, given its block of one of the chain's values."""
+    return _split.reshaped((*layout[:-1], ()), shape(value), chain.frame, sizes)[:-1]
+
+
+def _shares(
+    chain: Chain, operands: Layouts, shown: Sequence[Layout], sizes: _split.Sizes
+) -> Iterator[Layout]:
+    """The rows that each device has of the sum, and then of each other array that is as large."""
+    pairs = [*zip(chain.shown, shown, strict=True)]
+    var, layout = pairs.pop(-1 if chain.total else 0)
+    yield _rows_of(chain, var, layout, sizes)
+    for var, layout in pairs:
+        if shape(var) == chain.frame:
+            yield layout[:-1]
+    for value, found in zip(chain.operands.values(), operands, strict=True):
+        if found and len(found) == len(chain.frame) and size(value) == math.prod(chain.frame):
+            yield found[:-1]
+
+
+def _scatter(
+    chain: Chain, terms: Sequence[Layouts], kept: Layout, over: Axes, sizes: _split.Sizes
+) -> Placement | None:
+    """The reduce-scatter that leaves each device the rows `kept`, if there is one."""
+    by_row = (axes for own in _factors(chain, terms) for axes in (own or ())[:-1])
     # Each rank's share must be a slice of one dimension, cut by the axes of the sum alone.
-    dimension = next(
-        (d for d, axes in enumerate(first[:-1]) if {*axes[-len(over) :]} == over), None
+    if not {*over}.isdisjoint(sum(by_row, ())) or not (cut := _split.last_cut(kept, over)):
+        return None
+    placement = _place_terms(chain, terms, cut.joined, sizes)
+    if {*placement.axes} != {*over}:
+        return None
+    return dataclasses.replace(placement, axes=cut.axes, scattered=cut.dimension)
+
+
+def _place_sum(
+    chain: Chain, terms: Sequence[Layouts], shares: Iterator[Layout], sizes: _split.Sizes
+) -> Placement:
+    """If anything after the sum is split over its axes, the rest is best split too."""
+    first = next(shares)
+    try:
+        whole = _place_terms(chain, terms, first, sizes)
+    except _split.Scattered as miss:
+        if scattered := _scatter(chain, terms, first, miss.axes, sizes):
+            return scattered
+        raise
+    found = (_scatter(chain, terms, kept, whole.axes, sizes) for kept in shares)
+    return next((own for own in found if own and own.rows == whole.rows), whole)
+
+
+def _gathering(placement: Placement, results: Sequence[Layout], twins: Twins) -> Placement:
+    """The reduce-scatter also gathers the results that are wanted with all their rows.
+
+    XLA makes an array whole as soon as any reader likes it so, and takes the gather back if all
+    then slice it. So of several such arrays, only those that a matmul reads are gathered here.
+    """
+    chain, every = placement.chain, range(len(placement.chain.results))
+    whole = dataclasses.replace(placement, gathered=frozenset(every)).results
+    large = (i for i in every if size(chain.results[i]) == math.prod(chain.frame))
+    wanted = {i for i in large if whole[i] == results[i]}
+    wanted = {i for i in every if whole[i] == twins.get(i)} | (
+        wanted if len(wanted) == 1 else set()
     )
-    if dimension is None:
-        raise scattered
-    axes = first[dimension][-len(over) :]
-    joined = tuple(own[: -len(over)] if d == dimension else own for d, own in enumerate(first))
-    placement = _place(chain, found, [*results[:at], joined, *results[at + 1 :]], sizes)
-    if {*placement.axes} != over or placement.residual_split:
-        raise scattered
-    placement = dataclasses.replace(placement, axes=axes, scattered=dimension)
-    terms, operands = _calls.by_term(chain, placement.values)
+    groups = (group for group in chain.gathered_together if wanted.intersection(group))
+    return dataclasses.replace(placement, gathered=frozenset().union(*groups))
+
+
+def place(
+    chain: Chain, found: Layouts, results: Layouts, sizes: _split.Sizes, twins: Twins | None = None
+) -> Placement:
+    """`found` are the layouts of `chain.values`, and `results` those of `chain.shown`.
+
+    `twins` is None for a chain that shares its call, which then only scatters rows.
+    """
+    terms, operands = _calls.by_term(chain, found)
+    known = [layout for layout in results if layout is not None]
+    if None in results or any(layout is None for term in terms for layout in term):
+        raise Miss("its arrays are split unevenly, or over a part of a mesh axis")
+    placement = _place_sum(chain, terms, _shares(chain, [*operands.values()], known, sizes), sizes)
+    if placement.scattered is not None and twins is not None:
+        placement = _gathering(placement, known, twins)
     if chain.rows:
-        operands = dict(zip(operands, placement.program_inputs, strict=True))
-    operands |= {"residual": (*placement.kept, ())} if "residual" in operands else {}
-    return dataclasses.replace(placement, values=(*itertools.chain(*terms), *operands.values()))
+        return _with_program(placement, _factors(chain, terms), [*operands.values()], known)
+    return _with_operands(placement, _factors(chain, terms), operands, known, twins is not None)
 
 
 def place_all(
-    bundle: Bundle, found: Layouts, results: Layouts, sizes: _split.Sizes
+    bundle: Bundle, found: Layouts, results: Layouts, sizes: _split.Sizes, twins: Twins
 ) -> list[Placement]:
     """As `place`, for the chains of one call."""
     placed, no_sum = [], None
     pairs = zip(bundle.by_chain(found), bundle.by_chain(results, "shown"), strict=True)
     for (chain, own), (_, given) in pairs:
         try:
-            placed.append(place(chain, own, given, sizes))
+            placed.append(place(chain, own, given, sizes, None if bundle.chains[1:] else twins))
         except _split.NoSum as miss:
             no_sum = miss
     if no_sum and not placed:
         raise no_sum
     if no_sum or len({(own.axes, own.scattered is None) for own in placed}) > 1:
         raise Miss("the matmuls of its input are not all summed over the same axes")
-    if placed[0].scattered is not None and not bundle.first.reduces:
-        raise _split.Scattered(placed[0].axes)
     return placed
 
 
-def by_types(bundle: Bundle, twins: Container[object] = ()) -> list[Placement]:
-    """The placements over explicit axes. `twins` are the values that also come whole."""
-    found = [layout for chain in bundle.chains for layout in _typed_values(chain, twins)]
+def by_types(
+    bundle: Bundle, whole: Container[object] = (), twins: Twins | None = None
+) -> list[Placement]:
+    """The placements over explicit axes. `whole` are the values that also have whole columns."""
+    found = [layout for chain in bundle.chains for layout in _typed_values(chain, whole)]
     results = [*map(_split.typed, bundle.shown)]
-    return place_all(bundle, found, results, mesh(bundle.results[0]).shape)
+    return place_all(bundle, found, results, mesh(bundle.results[0]).shape, twins or {})
 
 
 def one_by_types(chain: Chain) -> Placement:
     """A chain's placement over explicit axes, whatever shares its call."""
     results = [*map(_split.typed, chain.shown)]
-    return place(chain, _typed_values(chain), results, mesh(chain.results[0]).shape)
+    return place(chain, _typed_values(chain), results, mesh(chain.results[0]).shape, {})
 
 
-def _typed_operand(operand: Operand, frame: Shape) -> Layout:
+def typed_operand(operand: Operand, frame: Shape) -> Layout:
     """Its layout once it is laid over the frame."""
     own, wanted = shape(operand.value), operand.shape_over(frame)
     layout = _split.typed(operand.value)
@@ -270,7 +351,7 @@ def _typed_values(chain: Chain, twins: Container[object] = ()) -> list[Layout]:
     found = [*map(_split.typed, chain.values)]
     if chain.rows:
         first = len(found) - len(chain.operands)
-        return [*found[:first], *(_typed_operand(own, chain.frame) for own in chain.rows.operands)]
+        return [*found[:first], *(typed_operand(own, chain.frame) for own in chain.rows.operands)]
     residual = variables([chain.operands["residual"]] if "residual" in chain.operands else [])
     expected = chain.has_whole_residual and not _parts_can_hold_residual(chain)
     if expected or any(var in twins for var in residual):
@@ -314,12 +395,15 @@ def on_device(
     if placed[0].residual_split:  # A strategy may quantise a layer's update, but not the stream.
         job = dataclasses.replace(job, lossless=True)
     if placed[0].scattered is not None:
-        job = dataclasses.replace(job, scattered=tuple(own.scattered or 0 for own in placed))
+        scattered = tuple(own.scattered or 0 for own in placed)
+        job = dataclasses.replace(job, scattered=scattered, gathered=placed[0].gathered)
     if len(parts) == 1:
         found = _calls.results(job, parts[0], placed[0].axes, operands[0])
     else:
         found = _calls.shared_results(job, parts, placed[0].axes, operands)
     if job.bundle.first.rows:
+        for index in job.bundle.first.totals if (by_row := sum(placed[0].kept, ())) else ():
+            found[index] = lax.psum(found[index], by_row)
         found = [
             *map(partial(_as_block, placed[0].sizes), found, job.bundle.results, placed[0].results)
         ]

@@ -14,9 +14,11 @@ from jax_custom_ar._fuse._decide import axes_of, decide
 from jax_custom_ar._fuse._early_or_not import unless_columns_are_split
 from jax_custom_ar._fuse._find import Body, Found, find
 from jax_custom_ar._fuse._findings import Finding, Findings
+from jax_custom_ar._fuse._row_gathers import RowGathers
 from jax_custom_ar._fuse._sharded_norms import with_sharded_norms
 from jax_custom_ar._fuse._splice import emit
 from jax_custom_ar._fuse.match._matmuls import stored
+from jax_custom_ar._fuse.match._shares import Shared, shared_shapes
 from jax_custom_ar._ir._graph import Graph, Miss
 from jax_custom_ar._ir._program import (
     MATMULS,
@@ -102,9 +104,12 @@ class Rewriter:
     def __init__(self, strategy: str, training: bool, salt: str = "") -> None:
         self._strategy, self._training, self._salt = strategy, training, salt
         self._seen: weakref.WeakKeyDictionary[Any, Rewritten] = weakref.WeakKeyDictionary()
+        self._shared: Shared = {}
 
     def rewrite(self, jaxpr: Any, edge: str | None = None) -> Rewritten:
         """`edge` names what `jaxpr` is the body of; None is the function that was fused."""
+        if edge is None:
+            self._shared = shared_shapes(jaxpr.jaxpr)
         program = from_jaxpr(jaxpr, self._training, outermost=edge is None)
         try:
             return self._fuse(self._enter_all(respelled(program)), edge=edge or "the function")
@@ -160,8 +165,9 @@ class Rewriter:
         found = self._find(scan.body)
         scan, twins = _scans.with_twins(scan, found.graph, found.chains)
         leaving = {var: twin for var, twin in scan.outside_of(twins).items() if var in used}
-        inner.program, inner.twins = scan.body, inner.twins | twins
         carried = [(c.input, c.output) for c in scan.carries if isinstance(c.output, Var)]
+        scan = _scans.with_early_rows_as_read(scan, () if self._training else self._shared)
+        inner.program, inner.twins = scan.body, inner.twins | twins
         outer.include(self._fuse(inner, edge="its scan", carries=carried, early=scan.early))
         if inner.chains:
             scan = scan.replace(steps=inner.program.steps).without_unused(
@@ -193,8 +199,9 @@ class Rewriter:
             own.chains += sharded
         found = self._find(own.program, twins=own.twins, **known)
         decided = decide(found, self._strategy, self._salt)
-        program = emit(found, decided.calls, self._strategy, own.twins)
-        own.chains += decided.calls.values()
+        gathers = RowGathers(found.graph, self._shared, self._strategy, self._salt)
+        program = emit(found, decided.calls, self._strategy, own.twins, gathers)
+        own.chains += *decided.calls.values(), *gathers.findings.values()
         own.left += decided.left
         graph, maps = Graph(program), [s for s in program.steps if s.name == "shard_map"]
         own.program = _swapped(program, {s: [self._shard_map(graph, s, own)] for s in maps})

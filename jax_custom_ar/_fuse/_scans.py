@@ -1,7 +1,7 @@
 """A scan as a record that can be edited, and the twins that it passes on."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,12 +10,13 @@ from jax import lax
 from jax.extend.core import Var
 
 from jax_custom_ar._base import _compat
+from jax_custom_ar._call._arguments import Shape
 from jax_custom_ar._fuse._gathers import gathering, may_need_gather
+from jax_custom_ar._fuse._row_gathers import as_read
 from jax_custom_ar._fuse._whole_arrays import widening
 from jax_custom_ar._fuse.match._chain import Chain
-from jax_custom_ar._fuse.match._split import typed
+from jax_custom_ar._fuse.match._split import splits_columns, typed
 from jax_custom_ar._ir._graph import (
-    PLACEMENTS,
     Graph,
     shape,
     with_whole_columns,
@@ -24,6 +25,7 @@ from jax_custom_ar._ir._program import (
     Program,
     Step,
     Value,
+    free_axes,
     variables,
 )
 from jax_custom_ar._ir._run import run
@@ -129,9 +131,27 @@ class Scan:
 
 def _splits_columns(body: Program, like: Var) -> bool:
     """Whether types or a constraint say that the hidden axis of values such as `like` is split."""
-    placed = (s for s in body.steps if s.name in PLACEMENTS and shape(s.outputs[0]) == shape(like))
-    specs = (getattr(step.params.get("sharding"), "spec", ()) for step in placed)
-    return bool(typed(like)[-1]) or any(any(spec[len(shape(like)) - 1 :]) for spec in specs)
+    constrained = (shape(step.outputs[0]) for step in body.steps if splits_columns(step))
+    return bool(typed(like)[-1]) or shape(like) in constrained
+
+
+def with_early_rows_as_read(scan: Scan, shapes: Collection[Shape]) -> Scan:
+    """Where a constraint shards an early norm, lets the call that makes the norm see that.
+
+    XLA would gather the rows on their way into the carry.
+    """
+    body, before, steps, carries = Graph(scan.body), [*scan.before], [*scan.steps], []
+    for carry in scan.carries:
+        var, own = carry.input, variables([carry.first, carry.output])
+        early = var in scan.early and shape(var) in shapes and free_axes(var.aval) == (False, True)
+        readers = (step for y in body.copies(var) for step in body.users[y]) if early else ()
+        constraint = next((step for step in readers if step.name == "sharding_constraint"), None)
+        if constraint and own[1:] and not splits_columns(constraint):
+            before += as_read(own[0], constraint)
+            steps += as_read(own[1], constraint)
+            carry = Carry(before[-1].outputs[0], var, steps[-1].outputs[0], carry.last)
+        carries.append(carry)
+    return scan.replace(before=(*before,), steps=(*steps,), carries=(*carries,))
 
 
 def with_twins(scan: Scan, body: Graph, chains: Sequence[Chain]) -> tuple[Scan, dict[Var, Var]]:

@@ -82,7 +82,7 @@ def _first_call(program: Program) -> tuple[Program, Findings] | None:
             leaves.append(leaf)
     sums = (Term.of(graph, leaf.psum) for leaf in leaves)
     chains = (Chain((term,), term.dtype, {}, term.step.outputs, options={}) for term in sums)
-    findings = Findings(Bundle(tuple(chains)), "", lambda *_: Why(""))
+    findings = Findings.of(Bundle(tuple(chains)), "", lambda *_: Why(""))
     inputs = tuple(value for leaf in leaves for value in leaf.values)
     results = tuple(leaf.result for leaf in leaves)
     call = Step(leaves[0].psum.eqn, inputs, results, (), partial(_call, leaves, findings.scope))

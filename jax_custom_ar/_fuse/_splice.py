@@ -12,13 +12,14 @@ from jax_custom_ar._api._fan_out import fan_out
 from jax_custom_ar._base._axes import Axes
 from jax_custom_ar._call._arguments import FLOATS
 from jax_custom_ar._call._call import Call
-from jax_custom_ar._call._collective import default_strategy
 from jax_custom_ar._fuse import _calls, _placement, _whole_arrays
+from jax_custom_ar._fuse._asking import Form
 from jax_custom_ar._fuse._either import Either
 from jax_custom_ar._fuse._find import Found
-from jax_custom_ar._fuse._findings import XLA_SCOPE, Findings
+from jax_custom_ar._fuse._findings import Findings
 from jax_custom_ar._fuse._gathers import with_one_gather
 from jax_custom_ar._fuse._next_matmuls import Spliced, with_next_matmuls
+from jax_custom_ar._fuse._row_gathers import RowGathers
 from jax_custom_ar._fuse.match import _split
 from jax_custom_ar._fuse.match._bundles import Bundle
 from jax_custom_ar._fuse.match._norms import find_norms
@@ -40,6 +41,7 @@ class Splice:
     bundles: Mapping[Bundle, Findings]
     strategy: str
     twins: dict[Var, Var]
+    gathers: RowGathers
     _weights: dict[Var, Var] = dataclasses.field(default_factory=dict)  # with whole columns
     _spliced: dict[Step, Spliced] = dataclasses.field(default_factory=dict)
 
@@ -54,6 +56,7 @@ class Splice:
         # A first pass, with every result, shows which of them anything reads.
         used = self._with_calls(lambda _: True).used()
         self._spliced.clear()
+        self.gathers.findings.clear()
         return with_next_matmuls(self._with_calls(used.__contains__), self.graph, self._spliced)
 
     def _with_calls(self, wanted: Callable[[Var], bool]) -> Program:
@@ -63,28 +66,42 @@ class Splice:
         for bundle in self.bundles:
             calls.setdefault(bundle.anchor(graph), []).append(self._call(bundle, wanted))
         given = {var for bundle in self.bundles for var in bundle.results}
-        placed: dict[Step, Step] = {}
+        made = {var for own in calls.values() for call in own for var in call.outputs}
+        rest = (value for value, twin in self.gathers.twins.items() if twin not in made)
+        gathers = {
+            value: self.gathers.step_for(value, given)
+            for value in rest
+            if wanted(self.gathers.twins[value])
+        }
+        placed = {step: step for value, step in gathers.items() if not graph.maker(value)}
         for step in graph.program.steps:
             for call in calls.get(step, ()):
                 for early in graph.needed_after(step, call.inputs):
                     if given.isdisjoint(early.outputs):
-                        placed.setdefault(early, early.replace(checkpoints=step.checkpoints))
+                        placed.setdefault(
+                            early, self.gathers.reading(early).replace(checkpoints=step.checkpoints)
+                        )
                 placed[call] = call
             if given.isdisjoint(step.outputs):
-                placed.setdefault(step, _whole_arrays.reading_twins(graph, step, self.twins))
+                on_twins = _whole_arrays.reading_twins(graph, step, self.twins)
+                placed.setdefault(step, self.gathers.reading(on_twins))
+            placed |= {gathers[var]: gathers[var] for var in step.outputs if var in gathers}
         # A step that the call also computes may still have a user, and then reads the call.
         return graph.program.replace(steps=tuple(placed.values())).in_order().pruned()
 
     def _outputs(
         self, bundle: Bundle, wanted: Callable[[Var], bool]
-    ) -> dict[Var, tuple[int, bool]]:
+    ) -> dict[Var, tuple[int, Form]]:
         always = {var for chain in bundle.chains for var in chain.residuals}
         if self.graph.program.training and not bundle.first.written:
             always.update(var for chain in bundle.chains for var in chain.squares)
         results = list(enumerate(bundle.results))
-        outputs = {var: (i, False) for i, var in results if wanted(var) or var in always}
+        outputs: dict[Var, tuple[int, Form]]
+        outputs = {var: (i, "same") for i, var in results if wanted(var) or var in always}
         twins = ((i, self.twins[var]) for i, var in results if var in self.twins)
-        return outputs | {twin: (i, True) for i, twin in twins if wanted(twin)}
+        outputs |= {twin: (i, "whole columns") for i, twin in twins if wanted(twin)}
+        own = ((i, self.gathers.twins.get(bundle.results[i])) for i in bundle.may_gather)
+        return outputs | {twin: (i, "gathered") for i, twin in own if twin and wanted(twin)}
 
     def _inputs(self, bundle: Bundle) -> list[Value]:
         """The bundle's values, with whole columns for each operand that has such a form."""
@@ -102,6 +119,7 @@ class Splice:
         made = {var for step in original.steps for var in step.outputs}
         earlier = {var: twin for var, twin in self.twins.items() if var not in made}
         steps = (_whole_arrays.reading_twins(self.graph, s, earlier) for s in original.steps)
+        steps = (self.gathers.reading(step, made) for step in steps)
         own = original.replace(steps=tuple(step.replace(checkpoints=()) for step in steps))
         return Graph(own).between((), bundle.shown)
 
@@ -111,9 +129,8 @@ class Splice:
         keep_norm = any(bundle.results[index] in first.norms for index, _ in places)
         job = _calls.Job(bundle, self.strategy, keep_norm)
         inputs, results = self._inputs(bundle), tuple(outputs)
-        named = default_strategy() if self.strategy == "auto" else self.strategy
-        scope = findings.scope + XLA_SCOPE * (named == "xla")
-        spliced = Spliced(job, places, scope)
+        scope, avals = findings.scope_for(self.strategy), [var.aval for var in results]
+        spliced = Spliced(job, places, avals, scope)
         call: Callable[..., Any]
         if first.written:
             inputs = [*first.values]
@@ -126,11 +143,14 @@ class Splice:
             either = Either(job, places, findings.label, findings.hear, tuple(stored))
             original = self._original(bundle)
             call = partial(_whole_arrays.on_automatic_axes, either, original)
+            call = partial(self.gathers.with_whole_columns, places, call)
             inputs += [*stored.values(), *original.inputs]
             spliced = dataclasses.replace(spliced, either=(either, original))
         else:
-            placed = _placement.by_types(bundle, self.twins)
-            call = partial(_whole_arrays.on_explicit_axes, job, placed, places)
+            twins = _placement.of_twins(places, [*map(_split.typed, results)])
+            placed = _placement.by_types(bundle, self.twins, twins)
+            findings.hear(placed)
+            call = partial(_whole_arrays.on_explicit_axes, job, placed, places, avals)
             call = partial(_of_first, len(inputs), call)
             spliced = dataclasses.replace(spliced, placed=placed)
             original = self._original(bundle)
@@ -207,11 +227,15 @@ def _with_our_backward_sums(
 
 
 def emit(
-    found: Found, calls: Mapping[Bundle, Findings], strategy: str, twins: dict[Var, Var]
+    found: Found,
+    calls: Mapping[Bundle, Findings],
+    strategy: str,
+    twins: dict[Var, Var],
+    gathers: RowGathers,
 ) -> Program:
     """The program with these calls. `twins` gains those of their results."""
     graph = found.graph
-    program = Splice(graph, calls, strategy, twins).program()
+    program = Splice(graph, calls, strategy, twins, gathers).program()
     program = _with_our_gathers(program, calls, strategy)
     written = [bundle.first for bundle in calls if bundle.first.written]
     if not (program.training and written):

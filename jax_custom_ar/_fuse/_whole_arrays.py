@@ -72,6 +72,7 @@ def on_explicit_axes(
     job: _calls.Job,
     placed: Sequence[_placement.Placement],
     outputs: Outputs,
+    avals: Sequence[Any],
     *values: Any,
     more: More = More(),  # noqa: B008
 ) -> list[jax.Array]:
@@ -86,12 +87,7 @@ def on_explicit_axes(
     given = [*(layouts[index] for index, _ in outputs), *more.given]
     arrays = [*_calls.prepared(bundle, values), *more.arrays]
     found = on_blocks(more.function or on_device, mesh, taken, given, arrays)
-    own = ((bundle.results[index].aval, whole) for index, whole in outputs)
-    avals: list[Any] = [
-        *(with_whole_columns(aval) if whole else aval for aval, whole in own),
-        *more.avals,
-    ]
-    pairs = zip(found, avals, strict=True)
+    pairs = zip(found, (*avals, *more.avals), strict=True)
     return [_sharding.reshard(array, mesh, aval.sharding.spec) for array, aval in pairs]
 
 
@@ -120,13 +116,14 @@ def in_training(
 
     def old_results(program: Program, *args: Any) -> list[Any]:
         old = run(program, *args[first:])
-        return [with_columns_typed_whole(old[i]) if whole else old[i] for i, whole in outputs]
+        own = ((old[index], form) for index, form in outputs)
+        return [x if form == "same" else with_columns_typed_whole(x) for x, form in own]
 
     def differentiable(*args: Any) -> list[Any]:
         # The old derivative is taken at the new values, so that the old sums stay dead.
         new = stood_in(*lax.stop_gradient(args))
         pairs = zip(outputs, new, strict=True)
-        known = {results[index]: value for (index, whole), value in pairs if not whole}
+        known = {results[index]: value for (index, form), value in pairs if form == "same"}
 
         def grafted(step: Step) -> list[Step]:
             if len(step.outputs) != 1 or (var := step.outputs[0]) not in known:

@@ -1,6 +1,7 @@
 """Questions about a program's values: where one came from, and what it is a spelling of."""
 
 import collections
+import functools
 import math
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -92,6 +93,16 @@ class Graph:
         for step in program.steps:
             for var in dict.fromkeys(variables(step.inputs)):
                 self.users[var].append(step)
+
+    @functools.cached_property
+    def _normed(self) -> set[tuple[int, ...]]:
+        sums = (step for step in self.program.steps if step.name == "reduce_sum")
+        own = ((shape(step.inputs[0]), step.params.get("axes")) for step in sums)
+        return {sizes for sizes, axes in own if sizes[2:] and axes == (len(sizes) - 1,)}
+
+    def is_stream(self, value: Value) -> bool:
+        """Whether it has the shape of a batch of sequences that is normed, and so is no weight."""
+        return shape(value) in self._normed
 
     def maker(self, value: Value, *names: str) -> Step | None:
         """The step that makes `value`, if it is one of `names` or none are given."""

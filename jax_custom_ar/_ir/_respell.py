@@ -1,10 +1,15 @@
 """Gives one spelling to steps that have several, so that the patterns need know only that one."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
+import jax.numpy as jnp
+from jax import lax
 from jax.extend.core import Var
 
-from jax_custom_ar._ir._graph import Graph, dtype, shape
+from jax_custom_ar._call._arguments import FLOATS
+from jax_custom_ar._ir._graph import CAST, Graph, Miss, dtype, shape
 from jax_custom_ar._ir._program import MATMULS, PSUMS, Program, Step, Value, may_sum
 from jax_custom_ar._ir._row_steps import is_elementwise
 from jax_custom_ar._ir._run import apply
@@ -21,24 +26,70 @@ def _unchanged(graph: Graph, step: Step) -> Value | None:
     return None
 
 
-def _by_column(graph: Graph, step: Step) -> Step | None:
+def _untransposed(graph: Graph, dot: Step, side: int) -> tuple[Step | None, Value]:
+    """An operand as it was before its columns came first, and the step that put them there."""
+    value, (batch,) = dot.inputs[side], dot.params["dimension_numbers"][1][side]
+    rank, step = len(shape(value)), graph.maker(value, "transpose")
+    if step and batch == 0 and tuple(step.params["permutation"]) == (rank - 1, *range(rank - 1)):
+        return step, step.inputs[0]
+    if batch != rank - 1:
+        raise Miss("its batch is not the columns")
+    return None, value
+
+
+def _over_columns(graph: Graph, dot: Step | None) -> tuple[Sequence[Step | None], Sequence[Value]]:
+    """The same for both operands of a `dot_general` that has the columns as its batch."""
+    if not dot or dot.name != "dot_general" or len(dot.params["dimension_numbers"][1][0]) != 1:
+        raise Miss("it has no such batch")
+    moves, values = zip(*(_untransposed(graph, dot, side) for side in (0, 1)), strict=True)
+    if any(dtype(value) != dtype(dot.outputs[0]) for value in values):
+        raise Miss("it changes the dtype")
+    return moves, values
+
+
+def _by_column(graph: Graph, step: Step) -> list[Step]:
     """`einsum("...k,k->...k")`, which is a `dot_general` with no sum and then a transposition."""
-    dot = graph.maker(step.inputs[0], "dot_general") if step.name == "transpose" else None
-    if dot is None:
-        return None
-    (summed, _), shared = dot.params["dimension_numbers"]
-    rank = len(shape(step.outputs[0]))
-    sides = {(len(shape(v)), tuple(dims)) for v, dims in zip(dot.inputs, shared, strict=True)}
+    dot = graph.maker(step.inputs[0]) if step.name == "transpose" else None
+    (moves, values), rank = _over_columns(graph, dot), len(shape(step.outputs[0]))
+    assert dot is not None
     back = tuple(step.params["permutation"]) == (*range(1, rank), 0)
-    if summed or sides != {(1, (0,)), (rank, (rank - 1,))} or not back:
-        return None
-    if any(dtype(value) != dtype(step.outputs[0]) for value in dot.inputs):
-        return None
+    if (
+        dot.params["dimension_numbers"][0][0]
+        or {len(shape(v)) for v in values} != {1, rank}
+        or not back
+    ):
+        raise Miss("it is another product")
 
-    def both(*args: Any) -> Any:
-        return apply(step, apply(dot, args))[0]
+    def all_three(*args: Any) -> Any:
+        moved = [apply(move, [x])[0] if move else x for move, x in zip(moves, args, strict=True)]
+        return apply(step, apply(dot, moved))[0]
 
-    return step.made_up("mul", both, dot.inputs, step.outputs[0])
+    return [step.made_up("mul", all_three, values, step.outputs[0])]
+
+
+def _over_rows(graph: Graph, step: Step) -> list[Step]:
+    """The gradient of that one's vector, as the sum over the rows of a product in float32."""
+    _, (a, b) = _over_columns(graph, step)
+    (result,), summed = step.outputs, step.params["dimension_numbers"][0]
+    in_order = all([*dims] == sorted(dims) for dims in summed)
+    like: Any = result.aval
+    plain = not (like.sharding.spec.unreduced or graph.program.training or step.placed)
+    if not (plain and in_order and a.aval == b.aval and dtype(a) in FLOATS and summed[0]):
+        raise Miss("it is another product")
+    if shape(result) != shape(a)[-1:] or like.sharding.spec[0] != a.aval.sharding.spec[-1]:  # type: ignore[attr-defined]
+        raise Miss("it keeps rows, or moves its columns")
+    wide = {"dtype": jnp.dtype(jnp.float32), "weak_type": False}
+    x, y, product = (Var(a.aval.update(**wide)) for _ in range(3))
+    total, axes = Var(like.update(**wide)), (*range(len(shape(a)) - 1),)
+    return [
+        step.made_up(CAST, partial(lax.convert_element_type, new_dtype=jnp.float32), [a], x),
+        step.made_up(CAST, partial(lax.convert_element_type, new_dtype=jnp.float32), [b], y),
+        step.made_up("mul", lax.mul, [x, y], product),
+        step.made_up("reduce_sum", partial(lax.reduce_sum, axes=axes), [product], total, axes=axes),
+        step.made_up(
+            CAST, partial(lax.convert_element_type, new_dtype=like.dtype), [total], result
+        ),
+    ]
 
 
 def _follows_a_sum(graph: Graph, value: Value) -> bool:
@@ -90,6 +141,9 @@ def respelled(program: Program) -> Program:
             return [step.made_up("copy", lambda x: x, [same], step.outputs[0])]
         if _takes_some_rows(graph, step):
             return _sliced(graph, step, step.inputs[0], step.outputs[0])
-        return [_by_column(graph, step) or step]
+        try:
+            return (_by_column if step.name == "transpose" else _over_rows)(graph, step)
+        except Miss:
+            return [step]
 
     return program.replace(steps=tuple(s for step in program.steps for s in respell(step))).pruned()

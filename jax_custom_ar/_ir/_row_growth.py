@@ -10,6 +10,7 @@ from jax_custom_ar._call._arguments import Shape
 from jax_custom_ar._ir import _row_steps
 from jax_custom_ar._ir._graph import Graph, Miss, shape
 from jax_custom_ar._ir._program import Step, Value, variables
+from jax_custom_ar._ir._row_steps import TOTAL
 
 
 @dataclasses.dataclass
@@ -19,11 +20,14 @@ class Growth:
     Attributes:
       spans: of the sum, and then of each step's result in the program's order.
       refused: why each step that reads one of those is not among them.
+      replaced: steps that other calls compute in their own way. Those read `read` instead.
     """
 
     graph: Graph
     spans: dict[Var, int]
     refused: dict[Step, str] = dataclasses.field(default_factory=dict)
+    replaced: Collection[Step] = ()
+    read: Collection[Var] = ()
 
     @property
     def steps(self) -> list[Step]:
@@ -33,11 +37,12 @@ class Growth:
     def results(self) -> list[Var]:
         """The values that something else reads."""
         own = {*self.steps}
-        return [
-            var
-            for var in self.spans
-            if var in self.graph.outputs or not own.issuperset(self.graph.users[var])
-        ]
+
+        def is_read(var: Var) -> bool:
+            others = (step for step in self.graph.users[var] if step not in own)
+            return var in self.read or any(step not in self.replaced for step in others)
+
+        return [var for var in self.spans if var in self.graph.outputs or is_read(var)]
 
     @property
     def stored(self) -> list[Var]:
@@ -83,8 +88,14 @@ def _depends(graph: Graph, values: Collection[Value], start: Var) -> bool:
     return any(start in variables(step.inputs) for step in steps)
 
 
-def grow(graph: Graph, start: Var, is_free: Callable[[Step], bool] = lambda _: True) -> Growth:
-    """All that can run with the sum `start`, of the steps that are free."""
+def grow(
+    graph: Graph, start: Var, is_free: Callable[[Step], bool] = lambda _: True, totals: int = 0
+) -> Growth:
+    """All that can run with the sum `start`, of the steps that are free.
+
+    Args:
+      totals: how many sums over the rows it may end in.
+    """
     growth = Growth(graph, {start: 1})
     pending = sorted(graph.position[user] for user in graph.users[start])
     while pending:
@@ -96,13 +107,19 @@ def grow(graph: Graph, start: Var, is_free: Callable[[Step], bool] = lambda _: T
         try:
             if not is_free(step):
                 raise Miss("another call has it")
-            span = _row_steps.span_after(step, spans, start)
+            if TOTAL in spans.values():
+                raise Miss("it reads a sum over the rows")
+            if totals and _row_steps.is_total(step, start):
+                _row_steps.check_operation(step)
+                span, totals = TOTAL, totals - 1
+            else:
+                span = _row_steps.span_after(step, spans, start)
             if _depends(graph, growth.operands(step), start):
                 raise Miss("it also reads what the rows have become outside the call")
         except Miss as miss:
             growth.refused[step] = str(miss)
             continue
         growth.spans[step.outputs[0]] = span
-        for user in graph.users[step.outputs[0]]:
+        for user in graph.users[step.outputs[0]] if span != TOTAL else ():
             heapq.heappush(pending, graph.position[user])
     return growth

@@ -35,6 +35,7 @@ _ELEMENTWISE: dict[str, Sequence[str]] = {
 }
 _COPIES = ("copy", "name", "pvary", "stop_gradient", *PLACEMENTS)
 _HIGHEST_POWER = 16
+TOTAL = 0  # in the place of a span: the value has each column's sum over the rows
 
 Emit = Callable[[Instruction], int]
 
@@ -82,6 +83,15 @@ def reduced(step: Step) -> int:
     return size(step.inputs[0]) // size(step.outputs[0])
 
 
+def is_total(step: Step, start: Value) -> bool:
+    """Whether it adds up all the rows of a value that has the elements of `start`."""
+    if step.name != "reduce_sum" or is_view(step) or size(step.inputs[0]) != size(start):
+        return False
+    sizes = shape(step.inputs[0])
+    by_column = sizes[-1] == shape(start)[-1] == size(step.outputs[0])
+    return by_column and len(sizes) - 1 not in step.params["axes"]
+
+
 def check_operation(step: Step) -> None:
     """Raises unless a kernel has the step's arithmetic, in its dtypes."""
     if len(step.outputs) != 1 or not step.pure or step.placed:
@@ -108,6 +118,14 @@ def check_operation(step: Step) -> None:
     order = [*step.params.get("broadcast_dimensions", ())]
     if order != sorted(order):
         raise Miss("it transposes")
+
+
+def has_operation(step: Step) -> bool:
+    try:
+        check_operation(step)
+    except Miss:
+        return False
+    return True
 
 
 def span_after(step: Step, spans: dict[int, int], start: Value) -> int:

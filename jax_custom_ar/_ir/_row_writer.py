@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,9 +13,9 @@ from jax.extend.core import Var
 from jax_custom_ar._call._arguments import Shape
 from jax_custom_ar._call._row_program import ROW, Instruction, RowProgram
 from jax_custom_ar._ir import _row_steps
-from jax_custom_ar._ir._graph import CAST, PLACEMENTS, Graph, Miss, dtype, shape
+from jax_custom_ar._ir._graph import CAST, PLACEMENTS, Graph, dtype, shape
 from jax_custom_ar._ir._program import MATMULS, Step, Value, variables
-from jax_custom_ar._ir._row_steps import REDUCTIONS, aligned, is_elementwise, is_view
+from jax_custom_ar._ir._row_steps import REDUCTIONS, TOTAL, aligned, is_elementwise, is_view, size
 
 # For each dimension of over one element: its size, and how many of the sum's elements lie between
 # two of its own.
@@ -71,6 +71,7 @@ class Rows:
 
     Attributes:
       steps: those that it computes, with the ones that only prepare its operands.
+      shared: those of them that it computes again, though something else needs them too.
       results: each has the elements of the program's result at its place, in their order.
     """
 
@@ -79,6 +80,13 @@ class Rows:
     results: tuple[Var, ...]
     places: tuple[int, ...]
     steps: frozenset[Step] = dataclasses.field(repr=False)
+    shared: frozenset[Step] = dataclasses.field(repr=False)
+
+    @property
+    def operations(self) -> list[str]:
+        """Of each result: "result", "gathered" or "total"."""
+        stored = [*self.program.results.values()]
+        return [stored[place].operation for place in self.places]
 
     def inputs(self, arrays: Sequence[Any], frame: Shape) -> dict[str, jax.Array]:
         """The program's inputs, from the arrays of its operands."""
@@ -98,10 +106,17 @@ def _near(graph: Graph, start: Start, spans: Mapping[Var, int]) -> set[Step]:
 
 
 class _Writer:
+    """`sources` are whole arrays that it reads anyway, so it computes what is made of them."""
+
     def __init__(
-        self, graph: Graph, start: Start, spans: Mapping[Var, int], is_free: Callable[[Step], bool]
+        self,
+        graph: Graph,
+        start: Start,
+        spans: Mapping[Var, int],
+        is_free: Callable[[Step], bool],
+        sources: Collection[Var] = (),
     ) -> None:
-        self.graph, self.start, self.spans = graph, start, spans
+        self.graph, self.start, self.spans, self.sources = graph, start, spans, sources
         self.near = {*filter(is_free, _near(graph, start, spans))}
         self.columns = shape(start.value)[-1]
         self.instructions = [Instruction("sum", str(start.dtype))]
@@ -110,6 +125,7 @@ class _Writer:
         self.inner = functools.cache(self._inner)
         self.is_private = functools.cache(self._is_private)
         self.is_at_hand = functools.cache(self._is_at_hand)
+        self.is_derived = functools.cache(self._is_derived)
         self._outer: dict[tuple[Var, Strides], int] = {}
 
     def emit(self, instruction: Instruction) -> int:
@@ -139,6 +155,8 @@ class _Writer:
         if is_elementwise(step):
             return self._elementwise(step, _strides(shape(var), self.spans[var]))
         value = self.inner(variables(step.inputs)[0])
+        if self.spans[var] == TOTAL:
+            return self._as("float32", value)
         if step.name not in REDUCTIONS or is_view(step):
             return value
         return self._reduction(step, value, self.spans[var])
@@ -172,7 +190,8 @@ class _Writer:
         return self.emit(Instruction("input", str(dtype(value)), (), int(wide)))
 
     def _through_maker(self, value: Var, strides: Strides) -> int | None:
-        step = self._opened(value)
+        derived = self.is_derived(value)
+        step = self.graph.maker(value) if derived else self._opened(value)
         if step is None:
             return None
         source = step.inputs[0]
@@ -182,7 +201,7 @@ class _Writer:
             found = self.outer(source, strides)
         elif step.name == "broadcast_in_dim":
             found = self.outer(source, _within(aligned(step, source), shape(value), strides))
-        elif not (_widens(step) or (self.is_private(value) and self.is_at_hand(value))):
+        elif not (derived or _widens(step) or (self.is_private(value) and self.is_at_hand(value))):
             return None
         elif is_elementwise(step):
             found = self._elementwise(step, strides)
@@ -201,13 +220,19 @@ class _Writer:
     def _opened(self, value: Value) -> Step | None:
         """The step that makes an operand, if the program could compute that."""
         step = self.graph.maker(value)
-        if step is None or step.name in PLACEMENTS or step not in self.near:
-            return None
-        try:
-            _row_steps.check_operation(step)
-        except Miss:
-            return None
-        return step
+        return step if step in self.near and step and _may_prepare(step) else None
+
+    def _is_derived(self, var: Var, depth: int = _DEEPEST_OPERAND) -> bool:
+        """Whether it is made, row by row, of sources and of small arrays."""
+        step = self.graph.maker(var)
+        if not (self.sources and depth and step and _may_prepare(step)):
+            return False
+        if step.name in REDUCTIONS and not (is_view(step) or self._reduces_rows(step)):
+            return False
+        inputs = variables(step.inputs)
+        others = [v for v in inputs if not (v in self.sources or self.is_derived(v, depth - 1))]
+        smallest = (self.graph.behind(v, _row_steps.is_free_to_read) for v in others)
+        return others != inputs and all(size(v) < size(self.start.value) for v in smallest)
 
     def _is_private(self, var: Var) -> bool:
         """Whether nothing but the program needs it."""
@@ -225,6 +250,10 @@ class _Writer:
             return True
         inputs = (value for value in step.inputs if isinstance(value, Var))
         return self._opened(var) is not None and all(map(self.is_at_hand, inputs))
+
+
+def _may_prepare(step: Step) -> bool:
+    return _row_steps.has_operation(step) and step.name not in PLACEMENTS
 
 
 def _widens(step: Step) -> bool:
@@ -251,7 +280,17 @@ def write(
       is_free: whether it may also take over a step that prepares an operand.
       merges: whether equal results are stored once.
     """
-    writer = _Writer(graph, start, spans, is_free)
+    rows = _write(_Writer(graph, start, spans, is_free), results, merges)
+    whole = {v for v in variables(o.value for o in rows.operands) if size(v) == size(start.value)}
+    if not whole:
+        return rows
+    # A backward pass reads a norm's input, and also what the forward pass has made of that.
+    leaner = _write(_Writer(graph, start, spans, is_free, whole), results, merges)
+    return rows if leaner.program.why_too_large() else leaner
+
+
+def _write(writer: _Writer, results: Sequence[Var], merges: bool) -> Rows:
+    spans = writer.spans
     for var in spans:  # In order, so that no recursion is deep.
         writer.inner(var)
     stored: dict[object, int] = {}
@@ -259,9 +298,16 @@ def write(
     for var in results:
         span = ROW if spans[var] == writer.columns > 1 else spans[var]
         result = Instruction("result", str(dtype(var)), (writer.inner(var),), span)
+        if spans[var] == TOTAL:
+            result = result._replace(operation="total", dtype="float32", number=1)
         if (key := result if merges else var) not in stored:
             stored[key] = len(stored)
             writer.emit(result)
         places.append(stored[key])
     program = RowProgram(tuple(writer.instructions))
-    return Rows(program, (*writer.operands,), (*results,), (*places,), frozenset(writer.steps))
+    made = ((step, step.outputs[0]) for step in writer.steps if step.outputs[0] not in spans)
+    shared = frozenset(
+        s for s, var in made if writer.is_derived(var) and not writer.is_private(var)
+    )
+    steps = frozenset(writer.steps)
+    return Rows(program, (*writer.operands,), (*results,), (*places,), steps, shared)

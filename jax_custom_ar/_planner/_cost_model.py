@@ -10,6 +10,7 @@ import re
 from typing import NamedTuple
 
 from jax_custom_ar._planner import _exchanges
+from jax_custom_ar._planner._exchanges import Exchange, Message
 from jax_custom_ar._planner._topology import Topology
 from jax_custom_ar._planner._tuning import GroupTimings
 
@@ -70,6 +71,16 @@ def predict_us(exchange: str, world: int, nbytes: float, topology: Topology) -> 
 def separate_epilogue_us(nbytes: float) -> float:
     """What the epilogue costs in a kernel of its own, over running it inside the exchange."""
     return _SEPARATE_EPILOGUE.us(2 * nbytes)
+
+
+def projected_us(exchange: Exchange, message: Message, topology: Topology) -> float:
+    """For a whole call, in which one of XLA's exchanges is followed by the epilogue."""
+    world = topology.world
+    # The even message that loads a link as much: few rows leave some owners idle.
+    even = exchange.wire_bytes(world, message) / exchange.sent_per_byte(world)
+    finished = message.nbytes / (world if message.shard_residual else 1)
+    apart = separate_epilogue_us(finished) if message.epilogue and not exchange.ours else 0.0
+    return predict_us(exchange.id, world, even, topology) + apart
 
 
 def _line(curve: str, world: int, topology: Topology) -> Line:

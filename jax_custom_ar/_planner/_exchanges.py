@@ -26,6 +26,8 @@ class Message:
       shard_residual: whether a row's owner runs the epilogue and sends finished outputs.
       gathered_row_bytes: norm, quant and scales of one row; read with `shard_residual` only.
       halves: with `shard_residual`. For either half alone, the rows are those of all ranks.
+      epilogue: False for a plain all-reduce, where no second kernel follows `psum`.
+      pipelines: False if its source or its quantiser rules the pipelined exchange out.
     """
 
     rows: int = 1
@@ -34,6 +36,8 @@ class Message:
     shard_residual: bool = False
     gathered_row_bytes: int = 0
     halves: Halves = "both"
+    epilogue: bool = True
+    pipelines: bool = True
 
     @property
     def row_bytes(self) -> int:
@@ -174,6 +178,17 @@ _RECORDS = (
         Cost(("two_shot",), 4.0),
         shards_residual=True,
     ),
+    # Its owners add as the others' do, and the switch only copies their results.
+    Exchange(
+        "multicast_pipelined",
+        "two_shot",
+        "exact",
+        partial(_through_owners, shares=True, copies=1),
+        lambda world: 1,
+        Cost(("two_shot",), 4.0, _there_and_back),
+        needs="multicast",
+        shards_residual=True,
+    ),
     Exchange(
         "multicast_one_shot",
         "multicast",
@@ -237,7 +252,10 @@ _RECORDS = (
 )
 EXCHANGES = {exchange.id: exchange for exchange in _RECORDS}
 PSUM, ALL_GATHER = EXCHANGES["psum"], EXCHANGES["all_gather"]
-TWO_SHOT, PIPELINED = EXCHANGES["two_shot"], EXCHANGES["pipelined"]
+TWO_SHOT, PIPELINES = (
+    EXCHANGES["two_shot"],
+    (EXCHANGES["pipelined"], EXCHANGES["multicast_pipelined"]),
+)
 # What a single rank runs.
 NONE = Exchange("none", "deterministic", "exact", lambda *_: 0, _peers, Cost(()), "nothing")
 

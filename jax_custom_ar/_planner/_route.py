@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Literal
 
-from jax_custom_ar._planner import _exchanges, _pipeline
-from jax_custom_ar._planner._exchanges import ALL_GATHER, NONE, PIPELINED, PSUM
+from jax_custom_ar._planner import _exchanges, _long_messages
+from jax_custom_ar._planner._exchanges import ALL_GATHER, NONE, PIPELINES, PSUM
 from jax_custom_ar._planner._strategies import DEFAULT_WORKSPACE_BYTES, Choice, Request, choose
 from jax_custom_ar._planner._topology import Topology
 
@@ -202,5 +202,5 @@ def _plan(choice: Choice, request: Request, place: Place, way: Route, warning: s
         route=way,
         warning=warning,
         islands=place.topology.islands if place.topology and exchange.needs == "islands" else (),
-        multiprocessors=_pipeline.MULTIPROCESSORS if exchange is PIPELINED else 0,
+        multiprocessors=_long_messages.MULTIPROCESSORS if exchange in PIPELINES else 0,
     )

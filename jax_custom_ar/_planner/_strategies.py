@@ -4,17 +4,18 @@ import dataclasses
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from jax_custom_ar._planner import _cost_model, _exchanges, _pipeline
+from jax_custom_ar._planner import _cost_model, _exchanges, _long_messages
 from jax_custom_ar._planner._exchanges import (
     ALL_GATHER,
     EXCHANGES,
     NONE,
-    PIPELINED,
+    PIPELINES,
     PSUM,
     TWO_SHOT,
     Exchange,
     Message,
 )
+from jax_custom_ar._planner._long_messages import LONG_BYTES
 from jax_custom_ar._planner._topology import Topology
 
 MAX_WORLD = 72
@@ -24,8 +25,6 @@ _MOST_IN_AN_ISLAND = 8
 # Exact bits are given up only for a gain that is larger than the estimate's own error.
 _MODEL_MARGIN = 1.2
 _MEASURED_MARGIN = 1.03
-# The longest message that our kernels have been measured to move as fast as XLA's collectives.
-_LONGEST_BYTES = 2 << 20
 _PIPELINE_REASON = "the message is long for the multiprocessors that the group may take"
 
 
@@ -37,24 +36,20 @@ class Request(Message):
       strategy: what the caller named.
       default_strategy: JAX_CUSTOM_AR_STRATEGY, which replaces "auto".
       vmap: whether the ranks are a `vmap` axis on one GPU.
-      epilogue: False for a plain all-reduce, where no second kernel follows `psum`.
       world: the number of ranks, or None for a call that has no collective.
       keeps_rows: False for a plain sum, which is cut into rows wherever suits the kernel.
       disabled: whether JAX_CUSTOM_AR_DISABLE was set.
       symbolic: whether the shape is unknown, so that `rows` and `columns` mean nothing.
-      pipelines: False if its source or its quantiser rules the pipelined exchange out.
       workspace_bytes, multiprocessors: what the group may take. None is a whole GPU.
     """
 
     strategy: str = "auto"
     default_strategy: str = "auto"
     vmap: bool = False
-    epilogue: bool = True
     world: int | None = None
     keeps_rows: bool = True
     disabled: bool = False
     symbolic: bool = False
-    pipelines: bool = True
     workspace_bytes: int = DEFAULT_WORKSPACE_BYTES
     multiprocessors: int | None = None
 
@@ -67,16 +62,6 @@ class Choice(NamedTuple):
     exchange: Exchange
     reason: str
     fallback: bool = False
-
-
-def why_too_long(nbytes: int) -> str:
-    """Why `auto` leaves a message of this length to XLA, or nothing."""
-    if nbytes <= _LONGEST_BYTES:
-        return ""
-    return (
-        f"the message has {-(-nbytes // 1024):,} KiB, and our kernels are known to be as fast as "
-        f"XLA only up to {_LONGEST_BYTES >> 10:,} KiB"
-    )
 
 
 def choose(topology: Topology, request: Request) -> Choice:
@@ -98,7 +83,9 @@ def choose(topology: Topology, request: Request) -> Choice:
         )
     if request.shard_residual and _exchanges.has_no_owners(name):
         reason = f"{asked} gives way: a sharded residual needs two_shot"
-        return Choice(_variant([TWO_SHOT, PIPELINED], topology, request)[0], reason)
+        return Choice(
+            _variant(_exchanges.variants(TWO_SHOT.strategy), topology, request)[0], reason
+        )
     exchange, detail = _variant(named, topology, request) if others else (first, "")
     if exchange.bits == "lossy" and from_variable:
         return _if_it_gains(exchange, asked, topology, request)
@@ -133,14 +120,19 @@ def _no_kernels(topology: Topology) -> str:
 
 def _usable(exchanges: Iterable[Exchange], topology: Topology, request: Request) -> list[Exchange]:
     suited = (e for e in exchanges if e.shards_residual or not request.shard_residual)
-    pipelines = request.pipelines and _pipeline.takes(request)
-    return [e for e in suited if not _lacks(topology, e) and (pipelines or e is not PIPELINED)]
+    unsuited = () if _long_messages.suits_a_pipeline(request) else PIPELINES
+    return [e for e in suited if not _lacks(topology, e) and e not in unsuited]
 
 
-def _needs_pipeline(topology: Topology, request: Request) -> bool:
-    """Whether that is the exact exchange for the call, where no table says otherwise."""
-    room = topology.world, request.workspace_bytes, request.multiprocessors
-    return bool(_usable([PIPELINED], topology, request)) and _pipeline.gains(request, *room)
+def _room(topology: Topology, request: Request) -> tuple[int, int, int | None]:
+    return topology.world, request.workspace_bytes, request.multiprocessors
+
+
+def _pipeline(topology: Topology, request: Request) -> Exchange | None:
+    """The one that is the exact exchange for the call, where no table says otherwise."""
+    if not _long_messages.needs_a_pipeline(request, *_room(topology, request)):
+        return None
+    return _usable(PIPELINES, topology, request)[0 if request.halves == "scatter" else -1]
 
 
 def _tuned(exchanges: Iterable[Exchange], topology: Topology) -> list[Exchange]:
@@ -152,9 +144,9 @@ def _tuned(exchanges: Iterable[Exchange], topology: Topology) -> list[Exchange]:
 def _variant(named: list[Exchange], topology: Topology, request: Request) -> tuple[Exchange, str]:
     """One of a strategy's exchanges, and the end of a sentence that says why."""
     usable = _usable(named, topology, request)
-    if PIPELINED in named and len(_tuned(usable, topology)) < 2:
-        needed = _needs_pipeline(topology, request)
-        return (PIPELINED, f", and {_PIPELINE_REASON}") if needed else (TWO_SHOT, "")
+    if TWO_SHOT in named and len(usable := _tuned(usable, topology)) < 2:
+        needed = _pipeline(topology, request)
+        return (needed, f", and {_PIPELINE_REASON}") if needed else (TWO_SHOT, "")
     if any(exchange.needs == "islands" for exchange in named):
         # The cost model knows nothing of the link between sockets.
         if len(usable) == 1:
@@ -172,8 +164,8 @@ def _deterministic(topology: Topology, request: Request) -> Choice:
     tuned = _tuned(exact, topology)
     # A table with no kernel in it cannot show that XLA's collectives beat them.
     has_kernel = any(exchange.ours for exchange in tuned)
-    if not has_kernel and _needs_pipeline(topology, request):
-        return Choice(PIPELINED, _PIPELINE_REASON)
+    if not has_kernel and (pipeline := _pipeline(topology, request)):
+        return Choice(pipeline, _PIPELINE_REASON)
     return _fastest(tuned if has_kernel else [e for e in exact if e.untuned], topology, request)
 
 
@@ -185,20 +177,23 @@ def _auto(topology: Topology, request: Request) -> Choice:
         return Choice(PSUM, obstacle)
     lossless = _usable((e for e in EXCHANGES.values() if e.bits != "lossy"), topology, request)
     lossless.sort(key=lambda exchange: not exchange.exact)
-    tuned, too_long = _tuned(lossless, topology), why_too_long(request.nbytes)
+    tuned = _tuned(lossless, topology)
+    too_slow = _long_messages.why_too_slow(request, *_room(topology, request))
     # A table times all-reduces. It shows a long one to gain only if it has XLA's time too.
-    proves = PSUM in tuned and not request.shard_residual
-    if any(exchange.ours for exchange in tuned) and (proves or not too_long):
+    proves = (PSUM in tuned and not request.shard_residual) or request.nbytes <= LONG_BYTES
+    if any(exchange.ours for exchange in tuned) and proves:
         return _unless_xla_is_faster(tuned, topology, request)
-    if too_long:
-        return Choice(PSUM, too_long)
+    if too_slow:
+        return Choice(PSUM, too_slow)
     if topology.over_pcie:
         return Choice(
             PSUM,
             "over PCIe, auto uses the kernels only once `python -m jax_custom_ar tune` has "
             f"measured them ({topology.reason})",
         )
-    return _unless_xla_is_faster([e for e in lossless if e.untuned], topology, request)
+    pipeline = _pipeline(topology, request)
+    untuned = [pipeline, PSUM] if pipeline else [e for e in lossless if e.untuned]
+    return _unless_xla_is_faster(untuned, topology, request)
 
 
 def _unless_xla_is_faster(
@@ -242,13 +237,7 @@ def _estimate(
     if table is not None and _tuned(exchanges, topology) == exchanges:
         times = {exchange: table.time_us(exchange.id, request.nbytes) for exchange in exchanges}
         return times, _MEASURED_MARGIN, "from the tuning table"
-    world, times = topology.world, {}
-    for exchange in exchanges:
-        # The even message that loads a link as much: few rows leave some owners idle.
-        even = exchange.wire_bytes(world, request) / exchange.sent_per_byte(world)
-        times[exchange] = _cost_model.predict_us(exchange.id, world, even, topology)
-        if request.epilogue and not exchange.ours:
-            times[exchange] += _cost_model.separate_epilogue_us(request.nbytes)
+    times = {each: _cost_model.projected_us(each, request, topology) for each in exchanges}
     return times, _MODEL_MARGIN, "projected"
 
 

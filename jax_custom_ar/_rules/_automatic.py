@@ -20,7 +20,7 @@ def _row_dimensions(call: Call, operands: dict[str, Any]) -> tuple[dict[str, ran
     """The dimensions that devices may share out: each operand's, and every result's."""
     if call.ranks.shard_residual:
         return {}, range(0)  # A rank's share is defined on all of the rows.
-    if call.ranks.halves != "both":
+    if call.ranks.divides:
         before = range(call.ranks.dimension)
         return {"x": before, "residual": before}, before
     if not call.keeps_rows:

@@ -27,8 +27,6 @@ from jax_custom_ar._rules._transposes import lossless_sum
 _WIDEST_ROW_BYTES = {"none": 32 << 10, "one_shot": 16 << 10, "two_shot": 16 << 10}
 # A shorter row would leave most of a multiprocessor idle.
 _FEWEST_COLUMNS = 1024
-# Scratch has room for the totals of 1024 threads on each of this many multiprocessors.
-_MULTIPROCESSORS = 160
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -50,8 +48,7 @@ class Backward(Call):
         return ("residual", *self.totals)
 
     def scratch(self, rows: int, columns: int) -> tuple[int, ...] | None:
-        teams = min(rows, _MULTIPROCESSORS * 1024 * 16 // columns)
-        return (len(self.totals), teams, columns) if self.totals else None
+        return self.room_for_totals(len(self.totals), rows, columns)
 
 
 def takes_rows(x: Any, totals: int, exchange: str = "none") -> bool:

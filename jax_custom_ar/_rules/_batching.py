@@ -29,7 +29,7 @@ def _fold(call: Call, operands: Arrays, batched: Arrays, size: int) -> Arrays:
     for name in _ROW_OPERANDS.intersection(operands):
         rows = batched[name] if name in batched else lax.broadcast(operands[name], (size,))
         folded[name] = jnp.swapaxes(rows, 0, 1) if name in (call.ranks.stacked or ()) else rows
-    if call.ranks.halves != "both":
+    if call.ranks.divides:
         call = call.across(dimension=call.ranks.dimension + 1)
     return bind(call, folded)
 

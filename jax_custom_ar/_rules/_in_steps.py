@@ -49,12 +49,12 @@ def _by_xla(plan: Plan, add: Callable[[jax.Array], jax.Array], x: jax.Array) -> 
 def summed(call: Call, plan: Plan, x: jax.Array) -> jax.Array:
     """What the epilogue reads."""
     exchange = _exchanges.by_id(plan.exchange)
-    if call.ranks.halves == "scatter":
+    if call.ranks.divides:
         dimension, manual = call.ranks.dimension, jax.sharding.get_abstract_mesh().manual_axes
         if exchange is _exchanges.PSUM and set(call.axes).issubset(manual):
             scatter = partial(lax.psum_scatter, scatter_dimension=dimension, tiled=True)
             return _by_xla(plan, lambda part: scatter(part, call.axes), as_varying(x, call.axes))
-        total = summed(call.across(halves="both", dimension=0), plan, x)
+        total = summed(call.across(halves="both", rejoins=False, dimension=0), plan, x)
         return own_share(total, call.axes, dimension)
     if plan.route == "flat_kernel":
         return bind(call.sum_alone(), {"x": x})["sum"]
@@ -103,6 +103,8 @@ def run(call: Call, plan: Plan, operands: Arrays) -> Arrays:
     local, rest = local.replace(source=_source.PLAIN), pick(operands, *_epilogue.OPERANDS)
     if not call.ranks.shard_residual:
         total = summed(call, plan, x)
+        if call.ranks.rejoins:
+            return {"residual": total} | _all_gather(call, locally, rest | {"x": total})
         return {"residual": total} | locally(local, rest | {"x": total})
 
     if plan.exchange == _exchanges.PSUM.id:  # Each rank needs the sum of its own rows alone.

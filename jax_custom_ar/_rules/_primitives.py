@@ -26,7 +26,7 @@ def bind(call: Call, operands: Arrays) -> Arrays:
 
 
 def _check_replicated(call: Call, operands: Types) -> None:
-    for name in _epilogue.OPERANDS if call.ranks.halves == "both" else ():
+    for name in _epilogue.OPERANDS if not call.ranks.divides else ():
         if name not in operands or (name == "residual" and call.ranks.shard_residual):
             continue
         if axes := operands[name].manual_axis_type.varying.intersection(call.axes):
@@ -44,8 +44,8 @@ def _varying(call: Call, operands: Types, result: str) -> frozenset[Any]:
     ranks = call.ranks
     if result == "residual" and ranks.halves == "gather":
         return varying
-    own = ranks.shard_residual and result == "residual"
-    if own or (ranks.halves != "both" and not ranks.invariant):
+    own = (ranks.shard_residual or ranks.rejoins) and result == "residual"
+    if own or (ranks.divides and not ranks.invariant):
         return varying.union(typed(call.axes))
     return varying.difference(call.axes)
 

@@ -66,15 +66,15 @@ def _types(*avals: Any, call: RowCall) -> tuple[list[Any], set[Any]]:
     operands, ranks = dict(zip(call.operands, avals, strict=True)), call.ranks
     x, sources, results = operands["x"], call.program.sources(), []
     of_sum = frozenset().union(*map(varying, pick(operands, *_source.OPERANDS).values()))
-    of_sum = of_sum.difference(call.axes) if ranks.halves == "both" else of_sum
+    of_sum = of_sum if ranks.divides else of_sum.difference(call.axes)
     for name, result in call.result_types(call.one_rank(operands)).items():
         axes = of_sum.union(*(varying(operands[source]) for source in sources[name]))
         if name in call.gathered and ranks.invariant:
             axes = axes.difference(call.axes)
-        elif ranks.halves != "both":
+        elif ranks.divides:
             axes = axes.union(typed(call.axes))
         shape = result.shape if ranks.stacked is None else (ranks.world, *result.shape)
-        alike = call.source == _source.PLAIN and len(shape) == x.ndim
+        alike = call.source == _source.PLAIN and len(shape) == x.ndim and name not in call.totals
         rows = x.sharding.spec.partitions[:-1] if alike else [None] * (len(shape) - 1)
         results.append(
             x.update(
@@ -102,12 +102,12 @@ def _batch(
             results, place = {name: copies[0] for name, copies in results.items()}, None
     elif not batched:
         results, place = bind(call, operands), None
-    elif call.source == _source.PLAIN:  # The batch is one more dimension of rows.
+    elif call.source == _source.PLAIN and not call.totals:  # The batch is more rows.
         for name, array in operands.items():
             rows = batched.get(name, array[None])
             rows = jnp.broadcast_to(rows, (axis.size, *rows.shape[1:])) if name == "x" else rows
             operands[name] = jnp.swapaxes(rows, 0, 1) if name in (stacked or ()) else rows
-        if call.ranks.halves != "both":
+        if call.ranks.divides:
             call = call.across(dimension=call.ranks.dimension + 1)
         results, place = bind(call, operands), int(stacked is not None)
     else:

@@ -16,6 +16,7 @@ from tests.support.ways import AXIS
 
 pytestmark = ON_KERNELS
 OPERANDS = ("residual", "weight", "bias", "pre_weight", "norm_bias")
+SWITCHED = "multicast_pipelined"
 FORMS = (
     {},
     {"norm": False},
@@ -55,8 +56,8 @@ def test_options_pairwise(ranks, case):
 @each(
     (
         # Four blocks share a multiprocessor, and each goes round its ring twice.
-        Case("pipelined", world, shape=(world * rows, 256), multiprocessors=1, **form)
-        for world, rows in ((2, 171), (4, 83))
+        Case(via, world, shape=(world * rows, 256), multiprocessors=1, **form)
+        for via, world, rows in (("pipelined", 2, 171), ("pipelined", 4, 83), (SWITCHED, 3, 85))
         for form in FORMS
     ),
     everywhere=3,

@@ -32,6 +32,7 @@ constexpr Route kRoutes[] = {
     {.exchange = "two_shot", .sharded = true, .halves = Halves::kGather},
     {.exchange = "multicast_two_shot", .sharded = true, .halves = Halves::kGather},
     {"pipelined"},
+    {"multicast_pipelined"},
     {.exchange = "pipelined", .sharded = true},
     {.exchange = "pipelined", .sharded = true, .halves = Halves::kScatter},
     {.exchange = "pipelined", .sharded = true, .halves = Halves::kGather},

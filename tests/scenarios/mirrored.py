@@ -10,7 +10,7 @@ import pytest
 import jax_custom_ar as car
 from benchmarks import link
 from jax_custom_ar._measure.ranks import AXIS
-from jax_custom_ar._planner import _pipeline
+from jax_custom_ar._planner import _long_messages
 from tests import emulator
 
 SLOW = link.Link(latency_us=60e3, gb_per_s=2e-4)
@@ -82,7 +82,7 @@ def pace(ranks):
 if __name__ == "__main__":
     kernels, name, world, two_shot = sys.argv[1:]
     if two_shot == "pipelined":
-        _pipeline.gains = lambda *_: True
+        _long_messages.needs_a_pipeline = lambda *_: True
     if kernels == "emulated":
         emulator.install()
     paced = SLOW if name == "pace" else link.Link(2, 350)

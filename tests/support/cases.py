@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import jax_custom_ar as car
-from jax_custom_ar._planner._pipeline import SHORTEST_BYTES
+from jax_custom_ar._planner._long_messages import LONG_BYTES
 from tests.support import oracle
 from tests.support.oracle import BF16, F16, F32
 from tests.support.ways import AXIS
@@ -22,6 +22,7 @@ from tests.support.ways import AXIS
 DTYPES = {"bf16": BF16, "f16": F16, "f32": F32}
 EXACT = ("one_shot", "one_shot_pull", "two_shot")
 MULTICAST = ("multicast_one_shot", "multicast_two_shot")
+PIPELINES = ("pipelined", "multicast_pipelined")
 FP8_WIRE = ("fp8_wire", "fp8_wire_islands")
 EXCHANGES = (*EXACT, *MULTICAST, *FP8_WIRE)
 SOURCES = ("plain", "sum", "bare_sum", "gather", "bare_gather")
@@ -56,13 +57,13 @@ EMULATED_BYTES = 3 << 20
 
 
 def strategy_of(exchange):
-    named = dict.fromkeys(MULTICAST, "multicast") | {"pipelined": "two_shot"}
+    named = dict.fromkeys(MULTICAST, "multicast") | dict.fromkeys(PIPELINES, "two_shot")
     return named.get(exchange, exchange.removesuffix("_islands"))
 
 
 def favouring(exchanges, world, link):
     """A tuning table by which these variants of their strategies are the fastest."""
-    variants = (*MULTICAST, "two_shot", "pipelined")
+    variants = (*MULTICAST, "two_shot", *PIPELINES)
     ladders = {e: dict.fromkeys((1, 1 << 40), 1 if e in exchanges else 9) for e in variants}
     return car.Tuning.from_measurements("", world, link, ladders)
 
@@ -139,7 +140,7 @@ class Case:
         needs = {"world": self.world, "collectives": self.via == "xla" or self.world > 72}
         # A short row costs about as much as one of 4 KiB, unless it passes through a pipeline.
         row_bytes = math.prod(self.shape[-1:]) * DTYPES[self.dtype].itemsize
-        row_bytes = max(row_bytes, 512 if self.via == "pipelined" else 4096)
+        row_bytes = max(row_bytes, 512 if self.via in PIPELINES else 4096)
         moved = math.prod(self.shape[:-1]) * row_bytes * self.world * max(self.world // 2, 1)
         if moved > EMULATED_BYTES:
             needs["kernels"] = ("plain", "cuda")
@@ -159,11 +160,13 @@ class Case:
         """What makes the planner choose a variant of a strategy."""
         if self.islands:
             return car.Topology(self.world, "pcie", islands=self.islands)
-        is_long = math.prod(self.shape) * DTYPES[self.dtype].itemsize >= SHORTEST_BYTES // 2
-        if self.via not in (*MULTICAST, "pipelined", *["two_shot"] * is_long):
+        is_long = math.prod(self.shape) * DTYPES[self.dtype].itemsize >= LONG_BYTES // 2
+        if self.via not in (*MULTICAST, *PIPELINES, *["two_shot"] * is_long):
             return None
         tuning = favouring([self.via], self.world, "nvswitch")
-        return car.Topology(self.world, "nvswitch", multicast=self.via in MULTICAST, tuning=tuning)
+        return car.Topology(
+            self.world, "nvswitch", multicast="multicast_" in self.via, tuning=tuning
+        )
 
     @property
     def norm_options(self):
@@ -269,13 +272,13 @@ class Case:
 def _may_lack_multicast(case, group):
     """Only several GPUs may. On one, unicast stands in for it."""
     several = len({gpu.uuid for gpu in group.connection.gpus}) > 1
-    return case.via in MULTICAST and several and not group.connection.topology.multicast
+    return "multicast_" in case.via and several and not group.connection.topology.multicast
 
 
 def _assert_lowered_to_kernel(case, group, text):
     if case.world == 1 or case.via == "xla":
         assert "@jax_custom_ar" in text or not case.norm, "the epilogue is not our kernel"
-    elif case.via in (*EXCHANGES, "pipelined") and not _may_lack_multicast(case, group):
+    elif case.via in (*EXCHANGES, *PIPELINES) and not _may_lack_multicast(case, group):
         assert f'exchange = "{case.via}"' in text, f"it fell back: {group.connection.topology}"
 
 

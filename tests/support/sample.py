@@ -64,7 +64,7 @@ def pipelined_calls():
         "keep_norm": (False, True),
     }
     heaviest = [Case("pipelined", 8, shape=(8, h), **_EVERYTHING) for h in (4096, 8192)]
-    return [*cases.pairwise(Case("pipelined"), **factors), *heaviest]
+    return [*cases.pairwise(Case("pipelined"), via=cases.PIPELINES, **factors), *heaviest]
 
 
 def text_of(case):

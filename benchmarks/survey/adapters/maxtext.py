@@ -57,8 +57,6 @@ _DECODERS: dict[str, dict[str, Any]] = {
 
 def _import(checkout: Path, *names: str) -> list[Any]:
     os.environ["DECOUPLE_GCLOUD"] = "TRUE"
-    # Its own flags would filter out the dump in which the report finds each collective's dtype.
-    os.environ.setdefault("XLA_FLAGS", "--xla_dump_hlo_module_re=.*")
     importlib.import_module("qwix")  # first, or it would take the mocks for installed packages
     do_without(*_UNUSED)
     sys.path.insert(0, str(checkout / "src"))

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "device/stages/epilogue.cuh"
+#include "device/stages/totals.cuh"
 
 namespace car {
 
@@ -43,6 +44,7 @@ CAR_DEVICE void forward(const Params& p) {
     if (exchange.pads(slot)) epilogue.zero_residual();
     exchange.after(slot);
   };
+  if constexpr (kSpec.totals > 0) Totals(p, team).resume();
   exchange.begin();
   if constexpr (kOneRow) {
     visit(team.index());
@@ -52,6 +54,7 @@ CAR_DEVICE void forward(const Params& p) {
     for (int slot = team.index() - exchange.lead(); slot < end; slot += team.count()) visit(slot);
   }
   exchange.end();
+  if constexpr (kSpec.totals > 0) Totals(p, team).store();
   if ((kSpec.swizzled || kRareTiles) && p.first_row == 0) zero_scale_padding(p);
 }
 

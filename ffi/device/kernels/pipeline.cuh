@@ -9,6 +9,7 @@
 
 #include "device/stages/epilogue.cuh"
 #include "device/stages/records.cuh"
+#include "device/stages/totals.cuh"
 #include "device/transport/read_ahead.cuh"
 #include "device/transport/rings.cuh"
 
@@ -19,7 +20,7 @@ class PipelinedTeam {
   static constexpr bool kScatters = kPipeline.scatters, kRecords = kPipeline.sends_records;
   static constexpr bool kSendsSums = kPipeline.gathers && !kRecords;
   static constexpr int kPeerReads = kPipeline.peer_reads, kGathered = kPipeline.gathered_reads;
-  static constexpr int kFirstOwn = (kWorld - 1) * kPeerReads;
+  static constexpr int kFirstOwn = kPipeline.peers * kPeerReads;
   static constexpr int kFirstPublished = kFirstOwn + kPipeline.own_reads;
 
   // The block's `index`th row of a rank's share.
@@ -37,11 +38,13 @@ class PipelinedTeam {
     if (!Rings::signals()) {
       CAR_UNROLL
       for (int read = 0; read < kPipeline.depth; ++read) fetch(read);
+      if constexpr (kSpec.totals > 0) Totals(p_, team_).resume();
     }
     rings_.each_round(rows_, [&](int round) {
       round_ = round;
       run_round();
     });
+    if (kSpec.totals > 0 && !Rings::signals()) Totals(p_, team_).store();
   }
 
   // For the epilogue. A whole team learns of a failure at once.
@@ -56,7 +59,7 @@ class PipelinedTeam {
     // Its operands then arrive during the peers' turns, if those need no registers for their own.
     if (!kSendsSums && own.is_real) prefetch(ending);
     CAR_NO_UNROLL
-    for (uint32_t between = 0; between < kWorld - 1; ++between) serve_peer(between);
+    for (uint32_t between = 0; between < kPipeline.peers; ++between) serve_peer(between);
     finish_own(own, ending);
     if constexpr (kRecords) publish();
   }
@@ -68,6 +71,17 @@ class PipelinedTeam {
     const bool pads =
         kSpec.halves == Halves::kBoth && in_one_run(p_, owner, in_share) >= p_.total_rows;
     return {index, in_share, among_all_rows(p_, owner, in_share), exists, exists && !pads};
+  }
+
+  CAR_DEVICE Row scattered(uint32_t between, int lag) const {
+    Row row = row_of(rings_.after(between), lag);
+    if constexpr (kPipeline.in_rank_order) row.is_real &= between < kWorld - 1;
+    return row;
+  }
+
+  // The rank whose results are taken in that turn.
+  CAR_DEVICE uint32_t collected(uint32_t between) const {
+    return kPipeline.in_rank_order ? between : rings_.before(between);
   }
 
   CAR_DEVICE static uint32_t residual_row(const Row& row) {
@@ -87,12 +101,10 @@ class PipelinedTeam {
 
   CAR_DEVICE void serve_peer(uint32_t between) {
     const int first = between * kPeerReads;
-    const Row theirs = row_of(rings_.before(between), kPipeline.collect_lag);
+    const Row theirs = row_of(collected(between), kPipeline.collect_lag);
     Ending ending = ending_of(theirs);
     if (kSendsSums && theirs.is_real) prefetch(ending);
-    if constexpr (kScatters) {
-      send(row_of(rings_.after(between), 0), between, 0, take(first));
-    }
+    if constexpr (kScatters) send(scattered(between, 0), between, take(first));
     if constexpr (kSendsSums) {
       const Words sum = take(first + kScatters);
       if (theirs.is_real) finish(ending, sum);
@@ -109,7 +121,8 @@ class PipelinedTeam {
 
   CAR_DEVICE void finish_own(const Row& own, Ending& ending) {
     constexpr bool kManySends = kWorld > 3;  // which are then enough for the operands to arrive
-    if (kSendsSums && !kManySends && own.is_real) prefetch(ending);
+    const bool finishes = own.is_real && !kPipeline.in_rank_order;
+    if (kSendsSums && !kManySends && finishes) prefetch(ending);
     Words sum;
     if constexpr (kScatters) {
       Floats total = empty_sum();
@@ -129,10 +142,11 @@ class PipelinedTeam {
       sum = take(kFirstOwn);
     }
     if constexpr (kSendsSums) {
-      if (kManySends && own.is_real) prefetch(ending);
-      each<kWorld - 1>([&](int between) { send(own, between, kScatters, sum); });
+      if (kManySends && finishes) prefetch(ending);
+      const Part part = part_of(own);
+      send_to_all(own, kScatters, sum, [&](int k) { return part.valid(k); });
     }
-    if (own.is_real) finish(ending, sum);
+    if (finishes) finish(ending, sum);
     if (kSpec.sharded && own.exists && !own.is_real) ending.zero_residual();
   }
 
@@ -157,26 +171,37 @@ class PipelinedTeam {
     const Row own = row_of(rings_.rank(), kPipeline.publish_lag);
     CAR_UNROLL
     for (int read = 0; read < kGathered; ++read) {
-      const Words words = take(kFirstPublished + read);
-      if (!own.is_real || failed()) continue;
-      each<kWorld - 1>([&](int between) {
-        char* to = rings_.outbox(own.index, between, kScatters + read) + in_row();
-        CAR_UNROLL
-        for (int k = 0; k < K; ++k) {
-          ptx::store_relaxed_if(record_word(read, k) < kRecordWords, to + k * kSegmentBytes,
-                                words[k]);
-        }
-      });
+      send_to_all(own, kScatters + read, take(kFirstPublished + read),
+                  [&](int k) { return record_word(read, k) < kRecordWords; });
     }
   }
 
-  CAR_DEVICE void send(const Row& row, uint32_t between, int read, const Words& words) const {
+  template <class Valid>
+  CAR_DEVICE void send_to_all(const Row& row, int read, const Words& words, Valid valid) const {
+    if (!row.is_real || failed()) return;
+    if (char* to = rings_.all_outboxes(row.index, read)) {
+      CAR_UNROLL
+      for (int k = 0; k < K; ++k) {
+        if (valid(k)) ptx::multicast_store(to + in_row() + k * kSegmentBytes, words[k]);
+      }
+      return;
+    }
+    each<kPipeline.peers>(
+        [&](int between) { store(rings_.outbox(row.index, between, read), words, valid); });
+  }
+
+  CAR_DEVICE void send(const Row& row, uint32_t between, const Words& words) const {
     if (!row.is_real || failed()) return;
     const Part part = part_of(row);
-    char* to = rings_.outbox(row.index, between, read) + in_row();
+    store(rings_.outbox(row.index, between, 0), words, [&](int k) { return part.valid(k); });
+  }
+
+  template <class Valid>
+  CAR_DEVICE void store(char* outbox, const Words& words, Valid valid) const {
     CAR_UNROLL
-    for (int k = 0; k < K; ++k)
-      ptx::store_relaxed_if(part.valid(k), to + k * kSegmentBytes, words[k]);
+    for (int k = 0; k < K; ++k) {
+      ptx::store_relaxed_if(valid(k), outbox + in_row() + k * kSegmentBytes, words[k]);
+    }
   }
 
   // This round's read of that number.
@@ -192,10 +217,11 @@ class PipelinedTeam {
     if (read < kFirstOwn) {
       const uint32_t between = read / kPeerReads;
       if (kScatters && read % kPeerReads == 0) {
-        fetch_x(row_of(rings_.after(between), -later));
+        fetch_x(scattered(between, -later));
       } else {
-        const Row row = row_of(rings_.before(between), kPipeline.collect_lag - later);
-        fetch_sent(row, between, read % kPeerReads);
+        const Row row = row_of(collected(between), kPipeline.collect_lag - later);
+        fetch_sent(row, kPipeline.in_rank_order ? rings_.before(between) : between,
+                   read % kPeerReads);
         if constexpr (kSendsSums) warm(row);
       }
     } else if (!kRecords || read < kFirstPublished) {
@@ -204,7 +230,7 @@ class PipelinedTeam {
       if (!kScatters || sender == rings_.rank()) {
         fetch_x(own);
       } else {
-        fetch_sent(own, rings_.before(sender), 0);  // `before` is its own inverse
+        fetch_sent(own, rings_.before(sender), 0);
       }
       if (sender == 0) warm(own);
     } else {

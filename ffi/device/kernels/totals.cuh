@@ -1,4 +1,4 @@
-// The second kernel of a backward call: step 3 of stages/totals.cuh.
+// The second kernel of a call with totals: step 3 of stages/totals.cuh.
 #pragma once
 
 #include "device/stages/totals.cuh"
@@ -17,12 +17,12 @@ CAR_DEVICE void totals(const Params& p) {
   const bool valid = int(column) < kSpec.columns;
   Quad total{};
   CAR_NO_UNROLL
-  for (uint32_t first = 0; first < p.backward.teams; first += kInFlight * kThreads / kLanes) {
+  for (uint32_t first = 0; first < p.totals.teams; first += kInFlight * kThreads / kLanes) {
     Array<Word, kInFlight> words;
     CAR_UNROLL
     for (uint32_t i = 0; i < kInFlight; ++i) {
       const uint32_t team = first + (i * kThreads + ptx::thread()) / kLanes;
-      words[i] = ptx::load_if(valid && team < p.backward.teams, team_total(p, which, team, column));
+      words[i] = ptx::load_if(valid && team < p.totals.teams, team_total(p, which, team, column));
     }
     CAR_UNROLL
     for (uint32_t i = 0; i < kInFlight; ++i) accumulate(total, bits_as<Quad>(words[i]));
@@ -39,8 +39,8 @@ CAR_DEVICE void totals(const Params& p) {
   if (ptx::thread() >= kLanes) return;
   CAR_UNROLL
   for (uint32_t warp = 1; warp < kWarps; ++warp) accumulate(total, by_warp[warp][lane()]);
-  const bool is_weight = which == 0 && kSpec.weight_total;
-  char* to = own(is_weight ? p.backward.out_weight : p.backward.out_bias);
+  static_assert(kMaxTotals == 2);
+  char* to = which ? own(p.totals.results[1]) : own(p.totals.results[0]);
   ptx::store_if<kWordBytes>(valid, to + column * 4, bits_as<Word>(total));
 }
 

@@ -16,7 +16,7 @@ class NormBackward {
   CAR_DEVICE const Part& part() const { return part_; }
 
   CAR_DEVICE void prefetch() {
-    input_.load(p_.backward.input, part_);
+    input_.load(p_.norm_input, part_);
     if constexpr (kEarlyResidual) residual_.load(p_.residual, part_);
   }
 
@@ -49,14 +49,14 @@ class NormBackward {
       for (int i = 0; i < N; ++i) {
         dz[i] = ptx::multiply_add(r, ptx::multiply_add(-unit[i], along, t[i]), dz[i]);
       }
-      if constexpr (kSpec.bias_total) totals_.add(kSpec.totals() - 1, k, dz);
+      if constexpr (kSpec.totals > kSpec.weight_total) totals_.add(kSpec.totals - 1, k, dz);
       store(k, dz);
     };
     if constexpr (kReloads) {
       CAR_NO_UNROLL
       for (int k = 0; k < K; ++k) {
         finish(k, ptx::load_if(part_.valid(k), part_.at(p_.x, k)),
-               input_.load_one(p_.backward.input, part_, k),
+               input_.load_one(p_.norm_input, part_, k),
                has(kSpec.residual) ? residual_.load_one(p_.residual, part_, k) : Values{});
       }
     } else {

@@ -7,6 +7,7 @@
 
 #include "device/stages/row_buffers.cuh"
 #include "device/stages/stash.cuh"
+#include "device/stages/totals.cuh"
 
 namespace car {
 
@@ -123,6 +124,12 @@ class RowFrame {
     store_element_if<kType>(part.first == 0 && part.columns > 0, with_program(p_).results[place],
                             kGathered ? row_ : own_row_,
                             or_poison<kType>(sendable<kType, kGathered>(v)));
+  }
+
+  CAR_DEVICE void add_to_total(int which, Slice<float> v) const {
+    CAR_EACH v[i] = or_poison<Type::kFloat32>(v[i]);
+    CAR_UNROLL
+    for (int k = 0; k < K; ++k) Totals(p_, team_).add(which, k, bits_as<Floats>(v)[k]);
   }
 
  private:

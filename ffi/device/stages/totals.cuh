@@ -12,7 +12,7 @@ using Quad = Array<float, 4>;
 
 // Where a team's total of a column is in `scratch`.
 CAR_DEVICE char* team_total(const Params& p, uint32_t which, uint32_t team, uint32_t column) {
-  return own(p.scratch) + (uint64_t(which * p.backward.teams + team) * kSpec.columns + column) * 4;
+  return own(p.scratch) + (uint64_t(which * p.totals.teams + team) * kSpec.columns + column) * 4;
 }
 
 class Totals {
@@ -47,14 +47,14 @@ class Totals {
 
   CAR_DEVICE Held& at(int which, int quad) const {
     Held* first = reinterpret_cast<Held*>(ptx::dynamic_block_memory()) + ptx::thread();
-    return first[(which * K * kQuads + quad) * kThreads];
+    return first[(kSpec.depth * K + which * K * kQuads + quad) * kThreads];
   }
 
   template <class Visit>
   CAR_DEVICE void each(Visit visit) const {
     const Part part = team_.first_part(0);
     CAR_NO_UNROLL
-    for (int which = 0; which < kSpec.totals(); ++which) {
+    for (int which = 0; which < kSpec.totals; ++which) {
       CAR_UNROLL
       for (int i = 0; i < K * kQuads; ++i) {
         const uint32_t column = part.column(i / kQuads) + i % kQuads * 4;

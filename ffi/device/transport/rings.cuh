@@ -24,7 +24,8 @@ class Rings {
 
   CAR_DEVICE uint32_t rank() const { return rank_; }
 
-  // Going round the ranks from this one, the peer that comes after `between` others.
+  // Going round the ranks from this one, the peer that comes after `between` others. `before` is
+  // its own inverse.
   CAR_DEVICE uint32_t after(uint32_t between) const { return wrapped(rank_ + 1 + between); }
   CAR_DEVICE uint32_t before(uint32_t between) const {
     return wrapped(rank_ + kWorld - 1 - between);
@@ -32,12 +33,20 @@ class Rings {
 
   // Where `before(between)` puts one of its reads of the row `index`.
   CAR_DEVICE const char* inbox(uint32_t index, uint32_t between, int read) const {
-    return first_ + link_.distance(rank_) + offset(index, between, read);
+    return first_ + link_.distance(rank_) +
+           offset(index, kSpec.multicast ? before(between) : between, read);
   }
 
   // The same place of `after(between)`.
   CAR_DEVICE char* outbox(uint32_t index, uint32_t between, int read) const {
-    return first_ + link_.distance(after(between)) + offset(index, between, read);
+    return first_ + link_.distance(after(between)) +
+           offset(index, kSpec.multicast ? rank_ : between, read);
+  }
+
+  // That place on every rank at once, or null if there is no switch for that.
+  CAR_DEVICE char* all_outboxes(uint32_t index, int read) const {
+    char* view = link_.multicast_view();
+    return view ? view + (first_ - link_.workspace(0)) + offset(index, rank_, read) : nullptr;
   }
 
   // After a failure the team must neither read its ring nor write to a peer's.
@@ -73,12 +82,13 @@ class Rings {
     return is_power_of_two(kWorld) ? rank % kWorld : rank - (rank >= kWorld) * kWorld;
   }
 
-  CAR_DEVICE static uint32_t offset(uint32_t index, uint32_t between, int read) {
-    const uint32_t place = index % kPipeline.ring * (kWorld - 1) + between;
+  CAR_DEVICE static uint32_t offset(uint32_t index, uint32_t sender, int read) {
+    const uint32_t place = index % kPipeline.ring * kPipeline.places + sender;
     return (place * kPipeline.peer_reads + read) * kPipeline.read_bytes;
   }
 
   CAR_DEVICE void tell(int step) const {
+    if constexpr (kSpec.multicast) ptx::fence_aliases();
     CAR_NO_UNROLL
     for (uint32_t between = lane(); between < kWorld - 1; between += kWarp) {
       ptx::store_release(link_.flag(after(between), rank_), link_.mark(step));
@@ -95,6 +105,7 @@ class Rings {
                  [&] { return peer; });
       ptx::load_acquire(flag);
     }
+    if constexpr (kSpec.multicast) ptx::fence_aliases();
   }
 
   Link& link_;

@@ -25,7 +25,7 @@ from jax_custom_ar._measure.ranks import Ranks
 from jax_custom_ar._measure.workloads import QUANTS, Workload, WrongResult
 from jax_custom_ar._peers._discovery import link_matrix
 from jax_custom_ar._peers._setup import PROOF_FAILED
-from jax_custom_ar._planner._exchanges import EXCHANGES, NAMED
+from jax_custom_ar._planner._exchanges import EXCHANGES, NAMED, PIPELINES
 
 # `psum` is first, since the others are held against it if it works.
 _EXCHANGES = sorted((exchange.id for exchange in NAMED), key=lambda name: name != "psum")
@@ -188,8 +188,8 @@ def _soak(order: Order) -> Answer:
     with ranks.connect(multicast=_needs_multicast(order.exchanges)) as connection:
         # These messages are too short for the planner to pipeline them by itself.
         topologies = [connection.topology]
-        if "pipelined" in order.exchanges:
-            topologies.append(sweep.favouring("pipelined", connection.topology))
+        pipelines = (each.id for each in PIPELINES if each.id in order.exchanges)
+        topologies += [sweep.favouring(name, connection.topology) for name in pipelines]
         counts = ranks.put((np.zeros(ranks.world, np.uint32), np.zeros(ranks.world, np.float32)))
         for run in range(-(-calls // (rounds * repeats * len(draws)))):
             with car.declare_topology(topologies[run % len(programs) % len(topologies)]):

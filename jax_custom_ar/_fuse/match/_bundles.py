@@ -7,12 +7,13 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
+import jax.numpy as jnp
 from jax.extend.core import Var
 
 from jax_custom_ar._fuse.match import _split
 from jax_custom_ar._fuse.match._chain import Chain
 from jax_custom_ar._fuse.match._sums import Term, check_sum, is_sum
-from jax_custom_ar._ir._graph import Graph, Miss, is_rounding, shape
+from jax_custom_ar._ir._graph import Graph, Miss, dtype, is_rounding, shape
 from jax_custom_ar._ir._program import Program, Step, Value
 
 _T = TypeVar("_T")
@@ -43,6 +44,18 @@ class Bundle:
     @property
     def shown(self) -> tuple[Var, ...]:
         return tuple(var for chain in self.chains for var in chain.shown)
+
+    @property
+    def may_gather(self) -> list[int]:
+        """The places of the results that the call can gather, and at no more cost than XLA."""
+        chain = self.first
+        if self.chains[1:] or chain.written or not chain.has_epilogue:
+            return []
+        sent = jnp.dtype((chain.options or {}).get("norm_dtype", chain.dtype)).itemsize
+        places = sorted(place for group in chain.gathered_together for place in group)
+        return [
+            i for i in places if chain.rows or chain.fp8 or dtype(chain.results[i]).itemsize >= sent
+        ]
 
     def by_chain(self, items: Sequence[_T], of: str = "values") -> list[tuple[Chain, list[_T]]]:
         """Something for each of `values` or of `shown`, as a list for each chain."""

@@ -6,9 +6,10 @@ from typing import Any
 from jax.extend.core import Var
 
 from jax_custom_ar._call._arguments import Shape
+from jax_custom_ar._call._row_program import FLOAT_TYPES
 from jax_custom_ar._fuse.match._fp8 import Fp8
 from jax_custom_ar._fuse.match._sums import Term, is_sum
-from jax_custom_ar._ir._graph import Graph, shape
+from jax_custom_ar._ir._graph import Graph, dtype, shape
 from jax_custom_ar._ir._program import Program, Step, Value, free_axes
 from jax_custom_ar._ir._row_writer import Rows
 
@@ -103,6 +104,24 @@ class Chain:
     @property
     def results(self) -> tuple[Var, ...]:
         return self.residuals + self.norms + (self.fp8.results if self.fp8 else ()) + self.squares
+
+    @property
+    def totals(self) -> list[int]:
+        """The places among `results` of those that are sums over the rows."""
+        operations = self.rows.operations if self.rows else []
+        return [index for index, operation in enumerate(operations) if operation == "total"]
+
+    @property
+    def gathered_together(self) -> list[set[int]]:
+        """The places of the results that a call can gather after it has scattered the rows."""
+        if not self.rows:
+            first = len(self.residuals)
+            return [{*range(first, len(self.results) - len(self.squares))}]
+        by_buffer: dict[int, set[int]] = {}
+        for index, (var, place) in enumerate(zip(self.results, self.rows.places, strict=True)):
+            if str(dtype(var)) in FLOAT_TYPES and index not in self.totals:
+                by_buffer.setdefault(place, set()).add(index)
+        return [*by_buffer.values()]
 
     @property
     def shown(self) -> tuple[Var, ...]:

@@ -106,7 +106,7 @@ def _like(source: Value, value: Value) -> bool:
 
 def _on_automatic_axes(graph: Graph, bundles: Sequence[Bundle]) -> set[Bundle]:
     """Only XLA will know which steps are sums, so this goes by what they read and give."""
-    steps = [s for s in graph.program.steps if s.name == "gather" or _split.sums_columns(s)]
+    steps = [s for s in graph.program.steps if s.name == "gather" or _split.gives_rows(graph, s)]
     bits = {step: 1 << index for index, step in enumerate(steps)}
     needs: dict[Var, int] = {}
     for step in graph.program.steps:

@@ -2,19 +2,21 @@
 
 import math
 from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 from jax.extend.core import Var
 
-from jax_custom_ar._call._row_program import MAX_INSTRUCTIONS
+from jax_custom_ar._call._row_program import MAX_INSTRUCTIONS, MAX_TOTALLED_ROW_BYTES, MAX_TOTALS
 from jax_custom_ar._fuse.match import _split
 from jax_custom_ar._fuse.match._bundles import Bundle
 from jax_custom_ar._fuse.match._chain import Chain
 from jax_custom_ar._fuse.match._matmuls import stored
-from jax_custom_ar._fuse.match._split import NoSum, sums_columns
+from jax_custom_ar._fuse.match._split import NoSum, gives_rows
 from jax_custom_ar._fuse.match._sums import Addition, check_sum, is_sum, total
 from jax_custom_ar._ir._graph import Graph, Miss, shape
-from jax_custom_ar._ir._program import MATMULS, PSUMS, SCATTER, Step, variables
+from jax_custom_ar._ir._program import MATMULS, PSUMS, SCATTER, Step, free_axes, variables
 from jax_custom_ar._ir._row_growth import Growth, grow
+from jax_custom_ar._ir._row_steps import is_free_to_read
 from jax_custom_ar._ir._row_writer import Rows, Start, write
 
 # A program's kernel gives each row a team of threads, which holds it in registers. A plain sum is
@@ -34,13 +36,13 @@ def _gains_alone(graph: Graph, step: Step) -> bool:
         table = stored(graph, _split.inputs(graph, step)[0])
         return table is not None and len(shape(step.outputs[0])) > 1  # an embedding
     batched = step.name == "dot_general" and step.params["dimension_numbers"][1][0]
-    return sums_columns(step) and not batched
+    return gives_rows(graph, step) and not batched
 
 
-def _may_start(step: Step) -> bool:
+def _may_start(graph: Graph, step: Step) -> bool:
     """A matmul over rows, or a sum along a dimension, is rarely one over ranks."""
     if step.name in MATMULS:
-        return is_sum(step) and sums_columns(step)
+        return is_sum(step) and gives_rows(graph, step)
     return is_sum(step) and (step.name != "reduce_sum" or "psum" in step.params)
 
 
@@ -49,13 +51,20 @@ def may_have_programs(graph: Graph) -> bool:
     return not graph.program.training
 
 
-def _suits_a_program(value: Var, found: Addition) -> bool:
+def suits_a_program(value: Var, kind: Any) -> bool:
+    """Whether a kernel takes its rows, if they travel in that dtype."""
     if not shape(value):
         return False
     *rows, columns = shape(value)
-    nbytes = columns * found.dtype.itemsize
+    nbytes = columns * kind.itemsize
     long_enough = nbytes >= _SHORTEST_ROW_BYTES or math.prod(rows) <= _MOST_SHORT_ROWS
     return nbytes % _WORD_BYTES == 0 and nbytes <= _LONGEST_ROW_BYTES and long_enough
+
+
+def _most_totals(value: Var, found: Addition) -> int:
+    """After a `psum`, other axes may still split the rows, and nothing would add their totals."""
+    fits = shape(value)[-1] * found.dtype.itemsize <= MAX_TOTALLED_ROW_BYTES
+    return MAX_TOTALS * (fits and not (found.terms[0].written and any(free_axes(value.aval))))
 
 
 class _Finder:
@@ -64,22 +73,33 @@ class _Finder:
     Attributes:
       claimed: the steps that a call computes, or has moved in front of itself, and its position.
       given: the calls' results, and the same.
+      replaced, read: as in `Growth`.
     """
 
     def __init__(self, graph: Graph, others: Sequence[Bundle]) -> None:
         self.graph, self.claimed, self.given = graph, dict[Step, int](), dict[Var, int]()
+        self.replaced, self.read = set[Step](), set[Var]()
         for bundle in others:
             self.claim(bundle)
 
     def claim(self, call: Bundle | Chain) -> None:
+        rows = call.rows if isinstance(call, Chain) else None
+        shared = rows.shared if rows else frozenset()
+        self.replaced |= rows.steps - shared if rows else set()
+        self.read.update(variables(call.values))
         anchor = call.anchor(self.graph)
         at, early = self.graph.position[anchor], self.graph.needed_after(anchor, call.values)
-        for step in (*call.original(self.graph).steps, *early):
+        for step in {*call.original(self.graph).steps, *early} - shared:
             self.claimed[step] = min(at, self.claimed.get(step, at))
         self.given |= dict.fromkeys(call.results, at)
 
     def is_free(self, step: Step) -> bool:
         return step not in self.claimed
+
+    def _may_read_behind(self, step: Step) -> bool:
+        """Also behind a widening of what another call gives."""
+        of_a_result = is_free_to_read(step) and any(var in self.given for var in variables(step.inputs[:1]))
+        return self.is_free(step) or of_a_result
 
     def _anchor(self, made: Collection[Var]) -> Var:
         """The last value that is made before anything else needs one.
@@ -118,8 +138,9 @@ class _Finder:
             if late := self._late(growth, anchor):
                 growth.drop(late, "its other operand is computed after a later sum")
                 continue
-            rows = write(self.graph, start, spans, results, self.is_free, merges=True)
-            whole = sum(result.number == 1 for result in rows.program.results.values())
+            rows = write(self.graph, start, spans, results, self._may_read_behind, merges=True)
+            stored = rows.program.results.values()
+            whole = sum(i.number == 1 and i.operation == "result" for i in stored)
             reason = rows.program.why_too_large()
             if not reason and whole <= _MOST_WHOLE_RESULTS:
                 return rows, place
@@ -127,9 +148,16 @@ class _Finder:
         return None
 
     def with_program(self, value: Var, found: Addition) -> Chain | None:
-        if not (may_have_programs(self.graph) and _suits_a_program(value, found)):
+        if not (may_have_programs(self.graph) and suits_a_program(value, found.dtype)):
             return None
-        growth = grow(self.graph, value, self.is_free)
+        sums = variables([*(term.mix.result for term in found.terms), value])
+        after = (
+            user for var in sums for y in self.graph.copies(var) for user in self.graph.users[y]
+        )
+        if any(map(_split.splits_columns, after)):  # A plain reduce-scatter can leave them so.
+            return None
+        growth = grow(self.graph, value, self.is_free, _most_totals(value, found))
+        growth.replaced, growth.read = self.replaced, self.read
         program = self._rows(growth, Start(value, found.dtype, tuple(v for v, _ in found.others)))
         if program is None:
             return None
@@ -178,7 +206,7 @@ def find_row_chains(
     reasons: dict[Step, str] = {}
     # Of two sums that meet, the later can read the other's result, and so takes what follows.
     for step in reversed(graph.program.steps):
-        if step in seen or not _may_start(step):
+        if step in seen or not _may_start(graph, step):
             continue
         value, found = total(graph, step, not graph.program.training, finder.is_free)
         added = {f"added {i}": other for i, (other, _) in enumerate(found.others)}

@@ -4,12 +4,13 @@ They are a matmul, a sum along a dimension and a look-up in a table.
 """
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import PartitionSpec
 
 from jax_custom_ar._base._axes import Axes, entry_axes
 from jax_custom_ar._call._arguments import FLOATS, Shape
@@ -75,10 +76,22 @@ def summed_dimensions(matmul: Step) -> Sequence[Sequence[int]]:
     return matmul.params["dimension_numbers"][0]
 
 
-def sums_columns(step: Step) -> bool:
-    """Whether it is a matmul over an operand's columns. A weight's gradient is one over rows."""
-    sides = zip(step.inputs, summed_dimensions(step) if step.name in MATMULS else (), strict=False)
-    return any(len(shape(value)) - 1 in dims for value, dims in sides)
+def sums_rows(step: Step, side: int) -> bool:
+    """Whether a matmul adds up all the rows of that operand."""
+    return sorted(summed_dimensions(step)[side]) == [*range(len(shape(step.inputs[side])) - 1)]
+
+
+def gives_rows(graph: Graph, step: Step) -> bool:
+    """Whether it is a matmul whose result is an activation, and not a weight's gradient.
+
+    Unless shapes tell, that is one over an operand's columns.
+    """
+    if step.name not in MATMULS:
+        return False
+    if any(graph.is_stream(step.inputs[side]) and sums_rows(step, side) for side in (0, 1)):
+        return False
+    sides = zip(step.inputs, summed_dimensions(step), strict=False)
+    return graph.is_stream(step.outputs[0]) or any(len(shape(v)) - 1 in dims for v, dims in sides)
 
 
 def inputs(graph: Graph, step: Step) -> tuple[Value, ...]:
@@ -95,8 +108,52 @@ def typed(value: Value) -> Layout:
     return tuple(tuple(axis for axis in e if sharding.mesh.shape[axis] > 1) for e in entries)
 
 
+def constrained(params: Mapping[str, Any], rank: int) -> Layout:
+    """The axes of more than one device that a `sharding_constraint` gives each dimension."""
+    sharding = params["sharding"]
+    entries = getattr(getattr(sharding, "spec", None), "partitions", ())
+    known = (entry_axes(None if e is PartitionSpec.UNCONSTRAINED else e) for e in entries)
+    found = (tuple(axis for axis in axes if sharding.mesh.shape[axis] > 1) for axes in known)
+    return (*found, *[()] * rank)[:rank]
+
+
+def splits_columns(step: Step) -> bool:
+    """Whether it is a constraint that does."""
+    rank = len(shape(step.outputs[0])) if step.name == "sharding_constraint" else 0
+    return bool(rank and constrained(step.params, rank)[-1])
+
+
 def count(axes: Axes, sizes: Sizes) -> int:
     return math.prod(sizes[axis] for axis in axes)
+
+
+def where_it_varies(layout: Layout, sizes: Shape) -> Layout:
+    """That of an array of this shape, which broadcasts to one with `layout`."""
+    return tuple(axes * (n > 1) for axes, n in zip(layout, sizes, strict=True))
+
+
+class Cut(NamedTuple):
+    """`axes` share out one dimension of the blocks that the layout `joined` gives."""
+
+    dimension: int
+    axes: Axes
+    joined: Layout
+
+
+def last_cut(layout: Layout, over: Collection[Any]) -> Cut | None:
+    """How `layout` splits over these axes, if they are the last ones of one dimension."""
+    for dim, axes in enumerate(layout if over else ()):
+        if {*axes[-len(over) :]} == {*over}:
+            return Cut(
+                dim, axes[-len(over) :], (*layout[:dim], axes[: -len(over)], *layout[dim + 1 :])
+            )
+    return None
+
+
+def cut_between(found: Layout, wanted: Layout) -> Cut | None:
+    """The one all-gather that makes blocks of `wanted` from those of `found`, if there is one."""
+    cut = last_cut(found, {*sum(found, ())} - {*sum(wanted, ())})
+    return cut if cut and cut.joined == wanted else None
 
 
 def reshaped(layout: Layout, before: Shape, after: Shape, sizes: Sizes) -> Layout:

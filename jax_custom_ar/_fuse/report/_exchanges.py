@@ -34,7 +34,7 @@ class Exchanged:
     Attributes:
       of_a_call: whether it is the exchange of a call of ours, whoever does that.
       exchange: that of our kernel, or nothing if XLA does it.
-      why_xla: why a call's plan leaves it to XLA, if that is known.
+      why_xla: why a call leaves it to XLA, if that is known.
       saving_us: projected, for one run.
     """
 
@@ -67,16 +67,18 @@ def _of_kernel(c: Collective, outline: Outline) -> Exchanged:
 def _answered_call(c: Collective, axes: Axes, finding: Finding | None, strategy: str) -> TracedCall:
     """A call that was made while XLA compiled, which the traced program therefore lacks."""
     ranks, halves = Ranks.read(axes, c.world, strategy), _HALVES[c.operation]
-    if finding and c.operation == "all-gather" and c.size == finding.summed * c.world:
-        halves = "scatter" if finding.scatters else "both"
+    size, rejoins = c.size // c.world, bool(finding and finding.rejoins)
+    if finding and (rejoins or (c.operation == "all-gather" and size == finding.summed)):
+        halves, size = finding.halves, finding.summed
     has_norm = bool(finding and finding.steps[1:])
-    ranks = ranks if has_norm and halves == "both" else ranks.lossless()
+    ranks = ranks if has_norm and halves == "both" and not rejoins else ranks.lossless()
     request = dataclasses.replace(
         _bare_request(c, halves, has_norm),
+        shard_residual=rejoins or halves != "both",
         strategy=ranks.strategy,
         default_strategy=ranks.default_strategy,
     )
-    return TracedCall(request, axes, c.size // c.world, c.results[0].dtype)
+    return TracedCall(request, axes, size, c.results[0].dtype, finding.dimension if finding else 0)
 
 
 def _traced_call(c: Collective, axes: Axes, outline: Outline) -> TracedCall | None:
@@ -108,7 +110,7 @@ def _as_the_call(c: Collective, call: TracedCall) -> Collective | None:
     elif operation == c.operation:
         return c
     elif c.operation == "reduce-scatter":  # of a sharded residual
-        shape[0] *= c.world
+        shape[call.dimension] *= c.world
     elif c.operation == "all-gather":
         if request.halves == "both" and request.shard_residual and c.size != call.size * c.world:
             return None
@@ -126,6 +128,8 @@ def _of_xla(c: Collective, outline: Outline, finding: Finding | None) -> Exchang
     if c.operation not in _HALVES or c.world < 2:
         return Exchanged(c, axes, None)
     links, call = Links.of(c.world, c.groups), None
+    if finding and c.operation == "all-reduce" and c.size == finding.totals and not c.marked:
+        return Exchanged(c, axes, links, why_xla="it adds up the devices' sums over their rows")
     if c.marked or _IN_A_CALL.match(c.primitive):
         call = _traced_call(c, axes, outline)
     if call is None and (c.marked or (c.answered and finding)):

@@ -8,7 +8,7 @@ from jax_custom_ar._fuse.report._groups import Partitions
 from jax_custom_ar._fuse.report._hlo import Array
 from jax_custom_ar._peers import _connection, _places
 from jax_custom_ar._planner import _cost_model
-from jax_custom_ar._planner._exchanges import EXCHANGES, PSUM, Exchange
+from jax_custom_ar._planner._exchanges import EXCHANGES, PSUM
 from jax_custom_ar._planner._groups import Groups
 from jax_custom_ar._planner._route import Place, Plan, flat, route
 from jax_custom_ar._planner._strategies import Request
@@ -57,14 +57,8 @@ class Links:
             return table.time_us(PSUM.id, request.nbytes) - table.time_us(ours.id, request.nbytes)
         if topology.link not in _MODELLED_LINKS:
             return None
-        epilogue = _cost_model.separate_epilogue_us(request.nbytes) if request.epilogue else 0.0
-        return self._us(PSUM, request) + epilogue - self._us(ours, request)
-
-    def _us(self, exchange: Exchange, request: Request) -> float:
-        """As the planner has it: the time of the even message that loads a link as much."""
-        world = self.topology.world
-        even = exchange.wire_bytes(world, request) / exchange.sent_per_byte(world)
-        return _cost_model.predict_us(exchange.id, world, even, self.topology)
+        xla, own = (_cost_model.projected_us(each, request, topology) for each in (PSUM, ours))
+        return xla - own
 
 
 def resized(request: Request, result: Array) -> Request:

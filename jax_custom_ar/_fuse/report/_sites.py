@@ -19,7 +19,7 @@ _WRITTEN = re.compile(r"all_gather|(ragged_)?all_to_all|ppermute|pbroadcast|psen
 _BY_PLAN = "the plan gives this message to XLA"
 _UNKNOWN = "it comes from {}, which is no psum, and no matmul or look-up before a norm"
 _UNSEEN = "it is a psum that JAX or a call of ours adds after fuse has read the program"
-_NO_GATHER = "fuse takes only the gather of a norm whose rows it has scattered"
+_NO_GATHER = "fuse takes only the gather of rows that a matmul reads, or that a call has scattered"
 _ON_CPUS = "Compiled for CPUs. For GPUs, XLA may turn some of its all-reduces into reduce-scatters."
 _WIDENED = "Some bytes may be too high: for CPUs, XLA exchanges narrow floats as wider ones."
 _FIGURES = ("kind", "axes", "ranks", "nbytes", "backward", "recomputed", "within", "exchange")
@@ -85,7 +85,7 @@ class _Join:
         c, steps, found = e.collective, tuple[str, ...](), list[Finding]()
         if e.of_a_call:
             found = [f for scope in c.scopes for f in self._ours.get(scope, ())]
-            if c.operation in SUMS:
+            if c.operation in SUMS or any(f.halves == "gather" for f in found):
                 steps = max((f.steps for f in found), key=len, default=())
                 reasons = [f.reason for f in found]
             else:
@@ -94,7 +94,7 @@ class _Join:
             reason = _joined([*reasons, "" if e.exchange else _by_plan(e.why_xla)])
         elif c.operation in SUMS:
             found = self._left(c)
-            reason = _joined((f.reason for f in found), "; or ")
+            reason = e.why_xla or _joined((f.reason for f in found), "; or ")
             unknown = _UNKNOWN.format(c.primitive or "the partitioner")
             reason = reason or (_UNSEEN if _PSUM.search(c.name) else unknown)
         else:
@@ -157,7 +157,7 @@ class _Join:
             for finding in alike:
                 psums[id(finding)].append((site, len(alike)))
         found = []
-        for f in self._findings:
+        for f in (f for f in self._findings if f.halves != "gather"):
             if f.state == "ours":
                 found += [self._of_call(f, absent)] * (not f.of_adapter)
             elif f.written:

@@ -1,4 +1,4 @@
-"""When the planner takes the pipelined exchange."""
+"""Long messages: when the planner takes the pipelined exchange, and when it leaves them to XLA."""
 
 import pytest
 
@@ -9,9 +9,11 @@ from tests.support.cases import Case, favouring
 from tests.support.lowering import custom_calls, lower_for_cuda
 
 
-def plan(strategy="two_shot", rows=2048, columns=8192, world=8, tuning=None, **more):
+def plan(
+    strategy="two_shot", rows=2048, columns=8192, world=8, tuning=None, multicast=False, **more
+):
     request = {"pipelines": more.pop("pipelines", True), "rows": rows, "columns": columns}
-    topology = car.Topology(world, "nvswitch", tuning=tuning)
+    topology = car.Topology(world, "nvswitch", tuning=tuning, multicast=multicast)
     place = Place(topology=topology, **{"multiprocessors": 24} | more)
     return route(Request(strategy, world=world, **request), place)
 
@@ -29,7 +31,7 @@ def test_a_long_message_on_few_multiprocessors_is_pipelined(strategy, world):
     [
         {"multiprocessors": 132},
         {"multiprocessors": None},
-        {"rows": 255},
+        {"rows": 128},
         {"columns": 8196},
         {"columns": 16384},
         {"columns": 1024, "rows": 16384},
@@ -42,6 +44,31 @@ def test_a_long_message_on_few_multiprocessors_is_pipelined(strategy, world):
 def test_anything_else_polls(change):
     chosen = plan(**change)
     assert (chosen.exchange, chosen.multiprocessors) == ("two_shot", 0)
+
+
+def test_with_multicast_an_owner_sends_its_results_once():
+    switched = plan(multicast=True)
+    assert (switched.exchange, switched.exact) == ("multicast_pipelined", True)
+    assert switched.wire_bytes == 32 << 20 and plan().wire_bytes == 56 << 20
+
+
+@pytest.mark.parametrize(
+    ("change", "exchange", "reason"),
+    [
+        ({}, "pipelined", "projected"),
+        ({"multiprocessors": 132}, "two_shot", "projected"),
+        ({"world": 8, "rows": 65536}, "psum", "psum is fastest"),
+        ({"multiprocessors": 16}, "psum", "from 24 multiprocessors on"),
+        ({"columns": 256, "rows": 65536}, "psum", "with plain rows"),
+        ({"columns": 8196}, "psum", "in whole words"),
+        ({"pipelines": False}, "psum", "with plain rows"),
+        ({"world": 16, "multiprocessors": 132}, "psum", "larger workspace"),
+    ],
+    ids=str,
+)
+def test_auto_takes_a_long_message_only_where_a_kernel_fills_the_link(change, exchange, reason):
+    chosen = plan("auto", **{"world": 4} | change)
+    assert chosen.exchange == exchange and reason in chosen.reason
 
 
 def test_a_table_overrules_that_for_the_calls_that_it_takes():
