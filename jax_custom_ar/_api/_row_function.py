@@ -72,7 +72,7 @@ class Traced:
         # As a closed jaxpr's constants, they would be taken for values that are known now.
         opened = traced.jaxpr.jaxpr
         opened = opened.replace(constvars=[], invars=[*opened.constvars, *opened.invars])
-        program = from_jaxpr(opened, training=False)
+        program = from_jaxpr(opened)
         graph, start = Graph(program), program.inputs[-1]
         for step in (step for step in program.steps if not step.pure):
             raise _refusal(name, step, "it has a side effect")

@@ -27,6 +27,7 @@ from jax._src.interpreters import batching as _batching
 from jax._src.interpreters import mlir as _mlir
 from jax._src.interpreters import partial_eval as _partial_eval
 from jax._src.lib import xla_client as _xla_client
+from jax._src.state import discharge as _discharge
 
 # The attributes with which a program asks XLA for another stream.
 OTHER_STREAMS = frozenset(("_xla_stream_annotation", "_collectives_group"))
@@ -43,6 +44,7 @@ jvp_jaxpr = _ad.jvp_jaxpr
 lower_in_place = _custom_derivatives._custom_jvp_vjp_call_lowering
 lowering_needs_devices = _dispatch.prim_requires_devices_during_lowering.add
 match_axis = _batching.matchaxis
+split_jaxpr = _partial_eval.partial_eval_jaxpr_nounits
 tuple_sharding = _xla_client.HloSharding.tuple_sharding
 
 
@@ -112,6 +114,61 @@ def checkify_as(primitive: Any, jaxpr_of: Callable[[dict[str, Any]], Any]) -> No
         return error, [*results]
 
     _checkify.error_checks[primitive] = rule
+
+
+def differentiate_as(primitive: Any, jaxpr_of: Callable[[dict[str, Any]], Any]) -> None:
+    """Differentiation goes through `jaxpr_of(parameters)` in the primitive's place.
+
+    A JVP rule would not do: JAX cannot split what that gives for a program with refs.
+    """
+    usually = primitive.bind_with_trace
+
+    def bind(trace: Any, args: Sequence[Any], avals: Any, params: dict[str, Any]) -> Any:
+        differentiates = isinstance(trace, _ad.JVPTrace | _ad.LinearizeTrace)
+        tangents = (trace.to_primal_tangent_pair(x)[1] for x in args if differentiates)
+        has_refs = not all(isinstance(aval, _core.ShapedArray) for aval in avals)
+        if not (differentiates and has_refs) and all(type(t) is _ad.Zero for t in tangents):
+            return usually(trace, args, avals, params)
+        with _core.set_current_trace(trace):
+            return _core.jaxpr_as_fun(jaxpr_of(params))(*args)
+
+    primitive.bind_with_trace = bind
+
+
+def with_results(closed: Any, results: Sequence[Any]) -> Any:
+    jaxpr = closed.jaxpr
+    own = jaxpr.replace(outvars=[*results], debug_info=jaxpr.debug_info.with_unknown_names())
+    return _core.ClosedJaxpr(own, closed.consts)
+
+
+def transpose_jaxpr(closed: Any, args: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
+    return [*_ad.backward_pass(closed.jaxpr, False, closed.consts, args, cotangents)]
+
+
+def like_a_call(primitive: Any, split: Callable[..., Any] | None = None) -> None:
+    """Gives it the types and effects of its `call_jaxpr`, whose refs and hijax types JAX may lower.
+
+    Args:
+      split: its rule of partial evaluation. With one, checkpoints look inside it too.
+    """
+
+    def types(*_: Any, call_jaxpr: Any, **others: Any) -> Any:
+        return call_jaxpr.out_avals, _core.positional_effects(call_jaxpr)
+
+    def without_refs(*args: Any, call_jaxpr: Any, **others: Any) -> Any:
+        return _discharge._discharge_rules[_core.closed_call_p](*args, call_jaxpr=call_jaxpr)
+
+    primitive.multiple_results = True
+    primitive.def_effectful_abstract_eval(types)
+    primitive.is_high = lambda *_, call_jaxpr, **others: call_jaxpr.jaxpr.is_high
+    primitive.to_lojax = lambda *args, call_jaxpr, **others: _core.jaxpr_as_fun(call_jaxpr)(*args)
+    _discharge.register_discharge_rule(primitive)(without_refs)
+    if split:
+        _partial_eval.custom_partial_eval_rules[primitive] = split
+        _partial_eval.dce_rules[primitive] = _partial_eval.dce_jaxpr_closed_call_rule
+        _partial_eval.partial_eval_jaxpr_custom_rules[primitive] = functools.partial(
+            _partial_eval.closed_call_partial_eval_custom_rule, "call_jaxpr", lambda *a: a[-2:]
+        )
 
 
 def can_make_nan(primitive: Any) -> None:

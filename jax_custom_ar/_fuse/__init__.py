@@ -12,6 +12,7 @@ import numpy as np
 from jax_custom_ar._base import _compat, _config
 from jax_custom_ar._base._errors import NothingFusedWarning
 from jax_custom_ar._fuse import _compiled, _stateful
+from jax_custom_ar._fuse._derived import fused_later
 from jax_custom_ar._fuse._rewrite import Rewriter, Rewritten
 from jax_custom_ar._fuse.report._records import Report, Site
 from jax_custom_ar._fuse.report._sites import report_of
@@ -70,26 +71,22 @@ def _typed_as(jaxpr: Any, rewritten: Rewritten, *args: Any) -> list[Any]:
     ]
 
 
-def _program(jaxpr: Any, forward: Rewriter, training: Rewriter) -> tuple[_Flat, Rewritten]:
+def _program(jaxpr: Any, rewriter: Rewriter) -> tuple[_Flat, Rewritten]:
     """What runs in the place of `jaxpr`, as a function of its constants."""
 
     def original(*consts: Any) -> list[Any]:
         return jax.core.eval_jaxpr(jaxpr.jaxpr, consts)
 
-    def differentiable(*consts: Any) -> list[Any]:
-        rewritten = training.rewrite(jaxpr)
-        return _typed_as(jaxpr, rewritten, *consts) if rewritten.chains else original(*consts)
+    def again(call: Callable[[], Sequence[Any]]) -> Sequence[Any]:
+        derived, consts, rebuild = trace(call)
+        return rebuild([*_program(derived, rewriter)[0](*consts)])
 
-    # A program that nothing differentiates need keep no checkpoints and no custom rules.
-    effects = (e for e in jaxpr.effects if not isinstance(e, _compat.NamedAxisEffect))
-    pure = not [*effects] and not jaxpr.jaxpr.is_high
-    rewritten = (forward if pure else training).rewrite(jaxpr)
+    rewritten = rewriter.rewrite(jaxpr)
     if not rewritten.chains:
         return original, rewritten
+    differentiable = functools.partial(fused_later, again, original)
     program = functools.partial(_typed_as, jaxpr, rewritten)
-    if pure:
-        return stand_in(program, original, differentiable, rewritten.decline), rewritten
-    return program, rewritten
+    return stand_in(program, original, differentiable, rewritten.decline), rewritten
 
 
 def _fused(
@@ -100,11 +97,11 @@ def _fused(
         return jitted
     # A report's program must not come from the cache, or the partitioner would not be heard.
     salt = "" if found is None else uuid.uuid4().hex
-    forward, training = (Rewriter(strategy, flag, salt) for flag in (False, True))
+    rewriter = Rewriter(strategy, salt)
 
     def rewritten_call(call: Callable[[], Any], given: Any) -> Any:
         jaxpr, consts, rebuild = trace(call, given)
-        program, rewritten = _program(jaxpr, forward, training)
+        program, rewritten = _program(jaxpr, rewriter)
         if found is None:
             _warn_if_unchanged(getattr(fn, "__name__", type(fn).__name__), rewritten)
         else:

@@ -1,7 +1,6 @@
 """The first passes: find a program's sums, and what can run with each. They change nothing."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Collection
 
 from jax.extend.core import Var
@@ -10,7 +9,7 @@ from jax_custom_ar._fuse import _shard_maps
 from jax_custom_ar._fuse.match._bundles import Bundle, find_bundles
 from jax_custom_ar._fuse.match._chain import Chain
 from jax_custom_ar._fuse.match._chains import Why, find_chains
-from jax_custom_ar._fuse.match._rows import find_row_chains, may_have_programs
+from jax_custom_ar._fuse.match._rows import find_row_chains
 from jax_custom_ar._fuse.match._sums import is_sum
 from jax_custom_ar._ir._graph import Graph, is_rounding
 from jax_custom_ar._ir._program import Program, Step
@@ -18,7 +17,7 @@ from jax_custom_ar._ir._row_growth import grow
 from jax_custom_ar._ir._row_steps import is_free_to_read
 
 # Gives a chain's axes, or None if only XLA will know. Raises `Miss` if it has no call.
-Check = Callable[[Graph, Chain], object]
+Check = Callable[[Chain], object]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,15 +83,14 @@ class Found:
 def _tail(graph: Graph, bundle: Bundle) -> set[Step]:
     """What a row program could do after a named call's norm, unless a matmul reads that."""
     chain = bundle.first
-    if bundle.chains[1:] or chain.multiplied or chain.fp8 or not may_have_programs(graph):
+    if bundle.chains[1:] or chain.multiplied or chain.fp8:
         return set()
     steps = (step for y in chain.norms for step in grow(graph, y).steps)
     return {step for step in steps if not (is_free_to_read(step) or is_rounding(step))}
 
 
-def _in_graph(graph: Graph, body: Body, checker: Check) -> Found:
+def _in_graph(graph: Graph, body: Body, check: Check) -> Found:
     """A named call comes first, unless a row program goes further."""
-    check = functools.partial(checker, graph)
     named, why_not = find_chains(graph, check, body.edge, body.carries)
     every = [*find_bundles(graph, named, check)]
     tails = {bundle: tail for bundle in every if (tail := _tail(graph, bundle))}

@@ -8,24 +8,21 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.extend.core import Var
 
 from jax_custom_ar._base._axes import Axes
 from jax_custom_ar._call._rows import gather_ranks
 from jax_custom_ar._fuse import _calls
 from jax_custom_ar._fuse._asking import Answer, Layouts, Outputs, ask
-from jax_custom_ar._fuse._whole_arrays import on_blocks, with_columns_typed_whole
+from jax_custom_ar._fuse._whole_arrays import on_blocks
 from jax_custom_ar._fuse.match import _split
 from jax_custom_ar._fuse.match._chain import Chain
 from jax_custom_ar._fuse.match._sums import is_sum
-from jax_custom_ar._ir._derivatives import graft
-from jax_custom_ar._ir._graph import Graph, Miss, is_exact, is_layout, mesh, with_whole_columns
+from jax_custom_ar._ir._graph import Graph, Miss, mesh, with_whole_columns
 from jax_custom_ar._ir._program import Program, Step, free_axes, may_sum, variables
 from jax_custom_ar._peers._places import Target
 from jax_custom_ar._rules import _partitioner
 from jax_custom_ar._rules._sharding import Layout
-from jax_custom_ar._rules._stand_in import stand_in
 from jax_custom_ar._rules._transposes import varying
 
 _GATHER = "whole weights"
@@ -70,19 +67,12 @@ class _Gather:
 
 
 def _gather(values: Sequence[Var], *arrays: Any) -> Sequence[Any]:
-
-    def by_types(*own: Any) -> Sequence[Any]:
-        layouts = [*map(_split.typed, values)]
-        function = partial(_on_device, layouts)
-        return on_blocks(function, mesh(values[0]), layouts, _whole(layouts), own)
-
-    def one_by_one(*own: Any) -> list[Any]:
-        return [*map(with_columns_typed_whole, own)]
-
-    question = _Gather(tuple((index, "whole columns") for index in range(len(arrays))))
-    together = partial(ask, question) if free_axes(values[0].aval)[1] else by_types
-    whole = stand_in(together, one_by_one, one_by_one)(*lax.stop_gradient(arrays))
-    return [*map(graft, one_by_one(*arrays), whole)]
+    if free_axes(values[0].aval)[1]:
+        return ask(_Gather(tuple((i, "whole columns") for i in range(len(arrays)))), *arrays)
+    layouts = [*map(_split.typed, values)]
+    return on_blocks(
+        partial(_on_device, layouts), mesh(values[0]), layouts, _whole(layouts), arrays
+    )
 
 
 def may_need_gather(weight: Var, chain: Chain) -> bool:
@@ -100,9 +90,8 @@ def gathering(pairs: Iterable[tuple[Var, Var]], like: Step) -> Step:
 
 def _can_come_first(graph: Graph, value: Var, given: Collection[Var]) -> bool:
     def moves(step: Step) -> bool:
-        free = step.name != "name" and (is_exact(step) or is_layout(step))
         sums = may_sum(step.eqn) or is_sum(step) or any(var in given for var in step.outputs)
-        return step.pure and not sums and (free or not step.checkpoints)
+        return step.pure and not sums
 
     return all(map(moves, graph.upstream([value], lambda _: False)))
 
@@ -134,7 +123,7 @@ def with_one_gather(
         pairs = [(variables(step.inputs)[0], step.outputs[0]) for step in group]
         together = gathering(pairs, group[0])
         for step in (*graph.upstream(together.inputs, lambda _: False), together):
-            first[step] = step.replace(checkpoints=()) if step.checkpoints else step
+            first[step] = step
     done = {*first, *itertools.chain(*merged)}
     made = {var for step in first for var in step.outputs}
     rest = (step for step in program.steps if step not in done)

@@ -69,5 +69,5 @@ def _with_matmul_call(program: Program) -> Program | None:
 def joined(function: Callable[..., Any], *args: Any) -> Any:
     """`function(*args)`, which makes one call. The weights that it multiplies are among `args`."""
     jaxpr, consts, rebuild = trace(lambda: function(*args))
-    program = from_jaxpr(jaxpr, training=False, outermost=True)
+    program = from_jaxpr(jaxpr, outermost=True)
     return rebuild(run(_with_matmul_call(program) or program, *consts))

@@ -154,7 +154,7 @@ def _neighbours(graph: Graph, job: _calls.Job) -> tuple[Matmul, Var, list[Matmul
     term = chain.terms[0]
     simple = len(job.bundle.chains) == len(chain.terms) == 1 and not term.scaled
     idle = setting == "off" and not _config.prefetch()
-    if graph.program.training or idle or not simple or chain.fp8 or chain.scatters:
+    if idle or not simple or chain.fp8 or chain.scatters:
         return None
     first = (
         matmul_before(graph, term.inputs[0]) if chain.written else Matmul.of(graph, term.step, 1)

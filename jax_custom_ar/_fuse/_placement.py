@@ -122,8 +122,6 @@ def _check_columns(
         raise Miss(f"its result's columns are split over {residual}")
     if residual and not chain.multiplied:
         raise Miss(f"its result's columns are split over {residual}: {_TWICE}")
-    if residual and chain.checkpointed:
-        raise Miss("its columns are split, and a checkpoint would have to save them whole")
     gathers = sum(layout is None or any(layout[-1:]) for layout in taken)
     statistics = bool(residual) * (1 + chain.pre_norm)
     norm = chain.has_norm and chain.multiplied and bool(results[len(chain.residuals)][-1])

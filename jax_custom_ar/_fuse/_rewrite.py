@@ -99,10 +99,8 @@ def _with_bodies(step: Step, bodies: dict[str, list[Rewritten]], *args: Any) -> 
 
 
 class Rewriter:
-    """With `training`, programs keep their derivatives' rules, memory and recomputation."""
-
-    def __init__(self, strategy: str, training: bool, salt: str = "") -> None:
-        self._strategy, self._training, self._salt = strategy, training, salt
+    def __init__(self, strategy: str, salt: str = "") -> None:
+        self._strategy, self._salt = strategy, salt
         self._seen: weakref.WeakKeyDictionary[Any, Rewritten] = weakref.WeakKeyDictionary()
         self._shared: Shared = {}
 
@@ -110,7 +108,7 @@ class Rewriter:
         """`edge` names what `jaxpr` is the body of; None is the function that was fused."""
         if edge is None:
             self._shared = shared_shapes(jaxpr.jaxpr)
-        program = from_jaxpr(jaxpr, self._training, outermost=edge is None)
+        program = from_jaxpr(jaxpr, outermost=edge is None)
         try:
             return self._fuse(self._enter_all(respelled(program)), edge=edge or "the function")
         except jax.errors.InconclusiveDimensionOperation:
@@ -157,7 +155,7 @@ class Rewriter:
             outer.program = _swapped(outer.program, {step: [step.replace(call=call)]})
 
     def _scan(self, step: Step, outer: Rewritten) -> None:
-        inner = self._enter_all(respelled(from_jaxpr(step.params["jaxpr"], self._training)))
+        inner = self._enter_all(respelled(from_jaxpr(step.params["jaxpr"])))
         scan = _scans.Scan.of(step, inner.program).without_unused(outer.program.used())
         scan = self._rotated(scan, Graph(outer.program))
         used = _swapped(outer.program, scan.replacing | {step: [step, *scan.after]}).used()
@@ -166,7 +164,7 @@ class Rewriter:
         scan, twins = _scans.with_twins(scan, found.graph, found.chains)
         leaving = {var: twin for var, twin in scan.outside_of(twins).items() if var in used}
         carried = [(c.input, c.output) for c in scan.carries if isinstance(c.output, Var)]
-        scan = _scans.with_early_rows_as_read(scan, () if self._training else self._shared)
+        scan = _scans.with_early_rows_as_read(scan, self._shared)
         inner.program, inner.twins = scan.body, inner.twins | twins
         outer.include(self._fuse(inner, edge="its scan", carries=carried, early=scan.early))
         if inner.chains:
@@ -178,7 +176,7 @@ class Rewriter:
 
     def _rotated(self, scan: _scans.Scan, outer: Graph) -> _scans.Scan:
         """The scan with a norm an iteration early, if a sum then joins it."""
-        for head in _rotation.heads(scan, outer):
+        for head in _rotation.heads(scan):
             moved = _rotation.rotated(scan, head, outer)
             made = variables(c.output for c in moved.carries if c.input in moved.early)
             calls = decide(self._find(moved.body), self._strategy, self._salt).calls
@@ -194,12 +192,12 @@ class Rewriter:
 
     def _fuse(self, own: Rewritten, **known: Any) -> Rewritten:
         """The passes, on one program. `known` are the fields of its `Body`."""
-        if not own.program.training:  # The derivative would sum the squares again.
-            own.program, sharded = with_sharded_norms(own.program, self._strategy)
-            own.chains += sharded
+        own.program, sharded = with_sharded_norms(own.program, self._strategy)
+        own.chains += sharded
         found = self._find(own.program, twins=own.twins, **known)
         decided = decide(found, self._strategy, self._salt)
-        gathers = RowGathers(found.graph, self._shared, self._strategy, self._salt)
+        inlined = found.body.edge in ("the function", _EDGES["jit"])
+        gathers = RowGathers(found.graph, inlined, self._shared, self._strategy, self._salt)
         program = emit(found, decided.calls, self._strategy, own.twins, gathers)
         own.chains += *decided.calls.values(), *gathers.findings.values()
         own.left += decided.left
@@ -213,7 +211,7 @@ class Rewriter:
         if step.placed:
             outer.left += _inside([step], PLACED)
             return step
-        inner = _shard_maps.body_of(step, graph.program)
+        inner = _shard_maps.body_of(step)
         pairs = zip(inner.inputs, step.inputs, strict=True)
         inner = inner.replace(made=frozenset(v for v, value in pairs if not stored(graph, value)))
         body = self._fuse(self._enter_all(inner), edge="its shard_map")

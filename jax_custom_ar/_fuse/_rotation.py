@@ -3,7 +3,7 @@
 A layer ends with a sum, and the next one starts with the norm of the carry. So each iteration also
 computes the next one's norm, and carries that. The first norm comes before the scan. The last
 iteration's is the model's final norm, if that has the same form. Otherwise nothing reads it, so it
-may be only arithmetic, and nothing may differentiate it.
+may be only arithmetic.
 """
 
 import dataclasses
@@ -21,7 +21,6 @@ from jax_custom_ar._call._arguments import FLOATS
 from jax_custom_ar._fuse._scans import Carry, Scan
 from jax_custom_ar._fuse.match._fp8 import find_fp8
 from jax_custom_ar._fuse.match._norms import Norm, Weight, find_norms
-from jax_custom_ar._fuse.match._rows import may_have_programs
 from jax_custom_ar._fuse.match._split import typed
 from jax_custom_ar._ir._graph import (
     ADDS,
@@ -137,7 +136,7 @@ def _cheap_heads(scan: Scan) -> Iterator[Head]:
         steps = graph.upstream(results, lambda _: False)
         if _is_cheap(scan, steps, shape(norm.z)[-1]):
             yield Head(norm, weight, tuple(results), tuple(steps))
-    for var in (carry.input for carry in scan.carries if may_have_programs(graph)):
+    for var in (carry.input for carry in scan.carries):
         if results := _rows_of_carry(graph, scan, var):
             yield Head(None, None, tuple(results), tuple(graph.upstream(results, lambda _: False)))
 
@@ -196,23 +195,11 @@ def _ending(scan: Scan, head: Head, outer: Graph) -> Ending:
     return Ending(results, {})
 
 
-def _ends_in_final_norm(scan: Scan, head: Head, outer: Graph) -> bool:
-    """Whether the last iteration's head is a norm that the model takes after the scan."""
-    norms = head.norm.results[head.weight] if head.norm else ()
-    return not {*_ending(scan, head, outer).results.values()}.isdisjoint(norms)
-
-
-def heads(scan: Scan, outer: Graph) -> Iterator[Head]:
+def heads(scan: Scan) -> Iterator[Head]:
     """Each norm of the carry, and then each other function of its rows, that could come early."""
     length = scan.step.params["length"]
-    if not isinstance(length, int) or not length:
-        return
-    if not outer.program.training:
+    if isinstance(length, int) and length:
         yield from _cheap_heads(scan)
-    # The backward pass of a checkpoint would have to save a carried norm beside the layer's input.
-    elif not any(step.checkpoints or step.name == "name" for step in scan.steps):
-        # A derivative would carry a NaN back from a norm that the model never takes.
-        yield from (head for head in _cheap_heads(scan) if _ends_in_final_norm(scan, head, outer))
 
 
 def _ahead(reverse: bool, stacked: jax.Array, final: jax.Array | None = None) -> jax.Array:
@@ -232,7 +219,7 @@ def rotated(scan: Scan, head: Head, outer: Graph) -> Scan:
     read = {var for step in head.steps for var in variables(step.inputs)}
     first: dict[Var, Value] = scan.constants | {c.input: c.first for c in scan.carries}
     following: dict[Var, Value] = {carry.input: carry.output for carry in scan.carries}
-    before = [step.replace(checkpoints=like.checkpoints) for step in hoisted]
+    before = [*hoisted]
     slices = dict(scan.slices)
     known = scan.as_traced.constants
     for var in (var for var in known if var in read):
@@ -246,8 +233,8 @@ def rotated(scan: Scan, head: Head, outer: Graph) -> Scan:
         )
         before.append(like.made_up("shifted", partial(_ahead, reverse), [stacked, *final], ahead))
         first[var], following[var], slices[sliced] = one, sliced, ahead
-    before += renamed(head.steps, first, checkpoints=like.checkpoints)
-    tail = renamed(head.steps, following, checkpoints=())
+    before += renamed(head.steps, first)
+    tail = renamed(head.steps, following)
     carries = {var: Carry(first[var], var, following[var], Var(var.aval)) for var in head.results}
     steps = [step for step in scan.steps if carries.keys().isdisjoint(step.outputs)]
     after = [

@@ -28,7 +28,7 @@ from jax_custom_ar._fuse._asking import Answer, Layouts, Outputs, ask, one_way
 from jax_custom_ar._fuse._findings import Finding, Findings
 from jax_custom_ar._fuse._whole_arrays import on_blocks
 from jax_custom_ar._fuse.match import _split
-from jax_custom_ar._fuse.match._shares import Reading, Shared, find_readings, program_for
+from jax_custom_ar._fuse.match._shares import Reading, Shared, find_readings, forms_of, program_for
 from jax_custom_ar._ir._graph import Graph, Miss, dtype, mesh, shape
 from jax_custom_ar._ir._program import Step, free_axes, variables
 from jax_custom_ar._ir._row_writer import Rows
@@ -190,6 +190,10 @@ def _on_twin_or_not(step: Step, readings: Sequence[Reading], *args: Any) -> list
     return [result]
 
 
+def _by_xla(like: Any, x: jax.Array, *_: Any) -> list[jax.Array]:
+    return [jax.reshard(x, like.sharding)]
+
+
 def as_read(value: Var, constraint: Step) -> list[Step]:
     """Steps that give `value` under the constraint, by way of its twin."""
     copy = constraint.made_up("copy", lambda x: x, [value], Var(value.aval), as_read=True)
@@ -199,17 +203,26 @@ def as_read(value: Var, constraint: Step) -> list[Step]:
 class RowGathers:
     """One program's twins, by the value that each stands for.
 
+    `inlined` says whether XLA sees the program and the one around it as one.
+
     Attributes:
       findings: of the all-gathers that `step_for` has made.
     """
 
-    def __init__(self, graph: Graph, shared: Shared, strategy: str, salt: str) -> None:
+    def __init__(
+        self, graph: Graph, inlined: bool, shared: Shared, strategy: str, salt: str
+    ) -> None:
         self._graph, self._shared, self._strategy, self._salt = graph, shared, strategy, salt
+        self._inlined = inlined
         self.twins: dict[Var, Var] = {}
         self.findings: dict[Var, Findings] = {}
         self._readings: dict[Var, list[Reading]] = {}  # by the matmul's result
         self._first_readers: dict[Var, Step] = {}
-        for reading in find_readings(graph, shared) if not graph.program.training else ():
+        readings = [*find_readings(graph, shared)]
+        multiplied = {own.value for own in readings if _split.gives_rows(graph, own.matmul)}
+        for reading in readings:
+            if self.may_be_shared(reading.value, saved=reading.value not in multiplied):
+                continue
             try:
                 aval = self._type_of_twin(reading)
             except Miss:
@@ -221,6 +234,16 @@ class RowGathers:
             for value in variables(step.inputs) if step.params.get("as_read") else ():
                 self.twins.setdefault(value, Var(value.aval))
                 self._first_readers.setdefault(value, step)
+
+    def may_be_shared(self, value: Var, saved: bool = False) -> bool:
+        """Whether XLA could gather it once for a forward and a backward pass that are fused apart.
+
+        Args:
+          saved: whether only weights' gradients read it here.
+        """
+        forms = forms_of(self._graph, value)
+        leaves = not self._graph.outputs.isdisjoint(self._graph.copies(forms[-1]))
+        return self._inlined and (leaves or (saved and not self._graph.maker(forms[-1])))
 
     @staticmethod
     def _type_of_twin(reading: Reading) -> Any:
@@ -300,6 +323,6 @@ class RowGathers:
                 work = partial(gather.on_explicit_axes, way)
             except Miss as miss:
                 findings.hear(miss)
-                work = lambda x, *_: [jax.reshard(x, twin.aval.sharding)]  # type: ignore[attr-defined] # noqa: E731
+                work = partial(_by_xla, twin.aval)
         work = partial(_calls.scoped, findings.scope_for(self._strategy), work)
-        return Step(like.eqn, inputs, (twin,), (), work)
+        return Step(like.eqn, inputs, (twin,), work)

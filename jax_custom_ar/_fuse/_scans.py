@@ -159,7 +159,7 @@ def with_twins(scan: Scan, body: Graph, chains: Sequence[Chain]) -> tuple[Scan, 
     chains = [chain for chain in chains if chain.has_norm and not chain.written]
     made = {var for chain in chains for var in chain.with_twins}
     read = {var: chain for chain in chains for var in variables(chain.operands.values())}
-    twins, like = {}, scan.step.replace(checkpoints=())
+    twins, like = {}, scan.step
     before, steps, carries, slices = [*scan.before], [*scan.steps], [*scan.carries], {**scan.slices}
     for carry in scan.carries:
         is_result = not made.isdisjoint(variables([body.origin(carry.output)]))

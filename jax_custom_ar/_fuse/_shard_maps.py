@@ -33,10 +33,10 @@ def _axes_of(spec: PartitionSpec) -> Axes:
     return tuple(axis for entry in entries for axis in entry_axes(entry))
 
 
-def body_of(step: Step, around: Program) -> Program:
+def body_of(step: Step) -> Program:
     if step.body is not None:
         return step.body
-    body = respelled(from_jaxpr(step.params["jaxpr"], around.training))
+    body = respelled(from_jaxpr(step.params["jaxpr"]))
     outer = frozenset(step.params["mesh"].manual_axes)
     specs = zip(body.inputs, step.params["in_specs"], strict=True)
     return body.replace(spread={var: outer.union(_axes_of(spec)) for var, spec in specs})
@@ -214,7 +214,7 @@ def _sums_at_the_end(step: Step, graph: Graph) -> Iterator[tuple[Var, Var, Addit
     for result, inner, spec in zip(step.outputs, outputs, step.params["out_specs"], strict=True):
         if not isinstance(inner, Var) or graph.users[inner] or sum(v is inner for v in outputs) > 1:
             continue
-        found = addition(graph, inner, mixes=not graph.program.training)
+        found = addition(graph, inner)
         if not found or not found.terms[0].written or _axes_of(spec[len(shape(inner)) - 1 :]):
             continue
         if found.terms[0].scatters:
@@ -225,16 +225,7 @@ def _sums_at_the_end(step: Step, graph: Graph) -> Iterator[tuple[Var, Var, Addit
                 check_sum(term)
         except Miss:
             continue
-        named = any(
-            s.name == "name"
-            for s in graph.between((v for t in found.terms for v in t.values), [inner]).steps
-            if s.checkpoints
-        )
-        if (
-            axes <= step.params["newly_manual_axes"]
-            and axes.isdisjoint(_axes_of(spec))
-            and not named
-        ):
+        if axes <= step.params["newly_manual_axes"] and axes.isdisjoint(_axes_of(spec)):
             yield result, inner, found, spec
 
 
@@ -266,7 +257,7 @@ def opened(program: Program, wanted: Callable[[object], bool]) -> tuple[Program,
         if step.name != "shard_map" or step.placed or _has_marks(step):
             steps.append(step)
             continue
-        body = body_of(step, program)
+        body = body_of(step)
         edited, graph = _Edited(step, body), Graph(body)
         for result, inner, found, spec in _sums_at_the_end(step, graph):
             if wanted(result):

@@ -85,7 +85,7 @@ def _first_call(program: Program) -> tuple[Program, Findings] | None:
     findings = Findings.of(Bundle(tuple(chains)), "", lambda *_: Why(""))
     inputs = tuple(value for leaf in leaves for value in leaf.values)
     results = tuple(leaf.result for leaf in leaves)
-    call = Step(leaves[0].psum.eqn, inputs, results, (), partial(_call, leaves, findings.scope))
+    call = Step(leaves[0].psum.eqn, inputs, results, partial(_call, leaves, findings.scope))
     at = graph.position[anchor]
     rest = (step for step in program.steps[at:] if {*results}.isdisjoint(step.outputs))
     steps = dict.fromkeys((*program.steps[:at], *graph.needed_after(anchor, inputs), call, *rest))

@@ -1,15 +1,13 @@
 """The last pass: puts calls in the place of chains, and keeps whatever else still has a user."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import jax
 from jax.extend.core import Var
 
-from jax_custom_ar._api._fan_out import fan_out
-from jax_custom_ar._base._axes import Axes
 from jax_custom_ar._call._arguments import FLOATS
 from jax_custom_ar._call._call import Call
 from jax_custom_ar._fuse import _calls, _placement, _whole_arrays
@@ -22,11 +20,9 @@ from jax_custom_ar._fuse._next_matmuls import Spliced, with_next_matmuls
 from jax_custom_ar._fuse._row_gathers import RowGathers
 from jax_custom_ar._fuse.match import _split
 from jax_custom_ar._fuse.match._bundles import Bundle
-from jax_custom_ar._fuse.match._norms import find_norms
 from jax_custom_ar._ir._graph import Graph, dtype, is_rounding, with_whole_columns
 from jax_custom_ar._ir._program import Program, Step, Value
 from jax_custom_ar._rules._dispatch import dispatch
-from jax_custom_ar._rules._transposes import retype
 
 
 @dataclasses.dataclass
@@ -51,7 +47,8 @@ class Splice:
         self.graph = Graph(program)
         for chain in chains:
             for var in chain.with_twins:
-                if chain.undecided or _split.typed(var)[-1]:
+                shared = chain.undecided and var in chain.norms and self.gathers.may_be_shared(var)
+                if not shared and (chain.undecided or _split.typed(var)[-1]):
                     self.twins[var] = Var(with_whole_columns(var.aval))
         # A first pass, with every result, shows which of them anything reads.
         used = self._with_calls(lambda _: True).used()
@@ -78,9 +75,7 @@ class Splice:
             for call in calls.get(step, ()):
                 for early in graph.needed_after(step, call.inputs):
                     if given.isdisjoint(early.outputs):
-                        placed.setdefault(
-                            early, self.gathers.reading(early).replace(checkpoints=step.checkpoints)
-                        )
+                        placed.setdefault(early, self.gathers.reading(early))
                 placed[call] = call
             if given.isdisjoint(step.outputs):
                 on_twins = _whole_arrays.reading_twins(graph, step, self.twins)
@@ -93,8 +88,6 @@ class Splice:
         self, bundle: Bundle, wanted: Callable[[Var], bool]
     ) -> dict[Var, tuple[int, Form]]:
         always = {var for chain in bundle.chains for var in chain.residuals}
-        if self.graph.program.training and not bundle.first.written:
-            always.update(var for chain in bundle.chains for var in chain.squares)
         results = list(enumerate(bundle.results))
         outputs: dict[Var, tuple[int, Form]]
         outputs = {var: (i, "same") for i, var in results if wanted(var) or var in always}
@@ -120,7 +113,7 @@ class Splice:
         earlier = {var: twin for var, twin in self.twins.items() if var not in made}
         steps = (_whole_arrays.reading_twins(self.graph, s, earlier) for s in original.steps)
         steps = (self.gathers.reading(step, made) for step in steps)
-        own = original.replace(steps=tuple(step.replace(checkpoints=()) for step in steps))
+        own = original.replace(steps=tuple(steps))
         return Graph(own).between((), bundle.shown)
 
     def _call(self, bundle: Bundle, wanted: Callable[[Var], bool]) -> Step:
@@ -151,22 +144,12 @@ class Splice:
             placed = _placement.by_types(bundle, self.twins, twins)
             findings.hear(placed)
             call = partial(_whole_arrays.on_explicit_axes, job, placed, places, avals)
-            call = partial(_of_first, len(inputs), call)
             spliced = dataclasses.replace(spliced, placed=placed)
-            original = self._original(bundle)
-            inputs += original.inputs * self.graph.program.training
-        if self.graph.program.training and not first.written:
-            own = bundle.results, places, original, findings.hear
-            call = partial(_whole_arrays.in_training, call, *own)
         like = bundle.anchor(self.graph).from_line_of(first.terms[-1].step)
         call = partial(_calls.scoped, scope, call)
-        step = Step(like.eqn, (*inputs,), results, like.checkpoints, call)
+        step = Step(like.eqn, (*inputs,), results, call)
         self._spliced[step] = spliced
         return step
-
-
-def _of_first(count: int, function: Callable[..., Any], *args: Any) -> Any:
-    return function(*args[:count])
 
 
 def _gather_as(step: Step, strategy: str, scope: str, x: jax.Array) -> list[jax.Array]:
@@ -199,33 +182,6 @@ def _with_our_gathers(
     return program.replace(steps=tuple(map(swapped, program.steps)))
 
 
-def _fan_out_as(pvary: Step, axes: Axes, strategy: str, x: jax.Array) -> list[jax.Array]:
-    return [retype(fan_out(x, axes, strategy=strategy), pvary.outputs[0].aval)]
-
-
-def _with_our_backward_sums(
-    program: Program, norms: set[Var], groups: Collection[Axes], strategy: str
-) -> Program:
-    """A norm's gradient is summed where its type starts to vary. Does that once, with our sum.
-
-    `groups` are the axes that the program's own sums are over.
-    """
-    graph = Graph(program)
-    first: dict[tuple[Var, object], Var] = {}
-    steps = []
-    for step in program.steps:
-        y = graph.origin(step.inputs[0]) if step.name == "pvary" else None
-        over = (axes for axes in groups if {*axes} <= {*step.params["axes"]})
-        if isinstance(y, Var) and y in norms and (axes := next(over, None)):
-            shared = first.setdefault((y, step.outputs[0].aval), step.outputs[0])
-            if shared is step.outputs[0]:
-                step = step.replace(call=partial(_fan_out_as, step, axes, strategy))
-            else:
-                step = step.replace(inputs=(shared,), call=lambda value: [value])
-        steps.append(step)
-    return program.replace(steps=tuple(steps))
-
-
 def emit(
     found: Found,
     calls: Mapping[Bundle, Findings],
@@ -234,12 +190,5 @@ def emit(
     gathers: RowGathers,
 ) -> Program:
     """The program with these calls. `twins` gains those of their results."""
-    graph = found.graph
-    program = Splice(graph, calls, strategy, twins, gathers).program()
-    program = _with_our_gathers(program, calls, strategy)
-    written = [bundle.first for bundle in calls if bundle.first.written]
-    if not (program.training and written):
-        return program
-    norms = {y for norm in find_norms(graph, {}) for ys in norm.results.values() for y in ys}
-    groups = dict.fromkeys(chain.terms[0].axes for chain in written)
-    return _with_our_backward_sums(program, {*norms, *found.body.early}, groups, strategy)
+    program = Splice(found.graph, calls, strategy, twins, gathers).program()
+    return _with_our_gathers(program, calls, strategy)

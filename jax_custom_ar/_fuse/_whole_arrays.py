@@ -18,11 +18,9 @@ from jax_custom_ar._fuse import _calls, _placement
 from jax_custom_ar._fuse._asking import Outputs, ask
 from jax_custom_ar._fuse._either import Either
 from jax_custom_ar._fuse.match import _split
-from jax_custom_ar._ir._derivatives import graft
 from jax_custom_ar._ir._graph import (
     PLACEMENTS,
     Graph,
-    Miss,
     is_rounding,
     shape,
     with_whole_columns,
@@ -31,7 +29,6 @@ from jax_custom_ar._ir._program import Program, Step, Value, free_axes
 from jax_custom_ar._ir._run import apply, run
 from jax_custom_ar._rules import _sharding
 from jax_custom_ar._rules._sharding import Layout
-from jax_custom_ar._rules._stand_in import stand_in
 
 WIDEN = "whole columns"
 
@@ -101,44 +98,6 @@ def operands_of(either: Either, original: Program, *args: Any) -> list[Any]:
 
 def on_automatic_axes(either: Either, original: Program, *args: Any) -> list[Any]:
     return ask(either, *operands_of(either, original, *args))
-
-
-def in_training(
-    call: Callable[..., Sequence[Any]],
-    results: Sequence[Var],
-    outputs: Outputs,
-    original: Program,
-    decline: Callable[[Miss], None],
-    *args: Any,
-) -> Sequence[Any]:
-    """`call`, with the derivative of the steps that it replaces. Their inputs come last."""
-    first = len(args) - len(original.inputs)
-
-    def old_results(program: Program, *args: Any) -> list[Any]:
-        old = run(program, *args[first:])
-        own = ((old[index], form) for index, form in outputs)
-        return [x if form == "same" else with_columns_typed_whole(x) for x, form in own]
-
-    def differentiable(*args: Any) -> list[Any]:
-        # The old derivative is taken at the new values, so that the old sums stay dead.
-        new = stood_in(*lax.stop_gradient(args))
-        pairs = zip(outputs, new, strict=True)
-        known = {results[index]: value for (index, form), value in pairs if form == "same"}
-
-        def grafted(step: Step) -> list[Step]:
-            if len(step.outputs) != 1 or (var := step.outputs[0]) not in known:
-                return [step]
-            old = Var(var.aval)
-            swap = step.made_up("copy", lambda x: graft(x, known[var]), [old], var)
-            return [step.replace(outputs=(old,)), swap]
-
-        steps = tuple(s for step in original.steps for s in grafted(step))
-        return [*map(graft, old_results(original.replace(steps=steps), *args), new)]
-
-    stood_in: Callable[..., Sequence[Any]] = stand_in(
-        call, partial(old_results, original), differentiable, decline
-    )
-    return stood_in(*args)
 
 
 def with_columns_typed_whole(x: Any) -> jax.Array:
@@ -223,10 +182,7 @@ def reading_twins(graph: Graph, step: Step, twins: dict[Var, Var]) -> Step:
             if not (maker := graph.maker(value)) or not is_rounding(maker):
                 break
             value, path = maker.inputs[0], [maker, *path]
-        plain = not any(
-            earlier.name in ("name", "pvary") and earlier.checkpoints for earlier in path
-        )
-        if not (isinstance(value, Var) and value in twins and plain):
+        if not (isinstance(value, Var) and value in twins):
             continue
         if _needs_whole_columns(graph, step, side, value):
             inputs[side], paths[side] = twins[value], path

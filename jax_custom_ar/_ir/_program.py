@@ -19,20 +19,13 @@ SCATTER = "reduce_scatter"
 _CALLS = ("closed_call", "core_call", "eval_jaxpr")
 PLACED = "the model says where it runs, and a call runs on the main stream"
 STAND_IN = "rewritten"
-_CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call", STAND_IN)
+DERIVED = ("fused_later", "fused_later_untyped")
+_CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call", STAND_IN, *DERIVED)
 
 
 def _is_placed(eqn: JaxprEqn) -> bool:
     asks = not _compat.OTHER_STREAMS.isdisjoint(eqn.ctx.xla_metadata or ())
     return asks or getattr(eqn.ctx, "compute_type", None) is not None
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Checkpoint:
-    """One use of `jax.checkpoint`. Neighbouring steps that name it are recomputed together."""
-
-    policy: Any
-    prevent_cse: bool
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -48,7 +41,6 @@ class Step:
     eqn: JaxprEqn
     inputs: tuple[Value, ...]
     outputs: tuple[Var, ...]
-    checkpoints: tuple[Checkpoint, ...] = ()
     call: Callable[..., Sequence[Any]] | None = None
     reads_as: tuple[str, dict[str, Any]] | None = None
     body: "Program | None" = None
@@ -93,7 +85,7 @@ class Step:
         """A pure step of one result that reads as `name`, at this one's place in the source."""
         eqn = self.eqn.replace(effects=frozenset(), params={})
         one = lambda *args: [call(*args)]  # noqa: E731
-        return Step(eqn, (*inputs,), (output,), self.checkpoints, one, (name, params))
+        return Step(eqn, (*inputs,), (output,), one, (name, params))
 
 
 @spelled_out.register
@@ -106,7 +98,7 @@ class Program:
     """`spread` gives the manual axes over which an input may differ, where that is known.
 
     `loops` says whether it is a scan's body. `made` are the inputs that are known to be no stored
-    array, as a scan's slices are. `training` says whether it may be differentiated.
+    array, as a scan's slices are.
     """
 
     inputs: tuple[Var, ...]
@@ -116,7 +108,6 @@ class Program:
     spread: dict[Var, frozenset[Any]] = dataclasses.field(default_factory=dict)
     loops: bool = False
     made: frozenset[Var] = frozenset()
-    training: bool = False
 
     def replace(self, **changes: Any) -> "Program":
         return dataclasses.replace(self, **changes)
@@ -156,14 +147,14 @@ def variables(values: Iterable[Value]) -> list[Var]:
     return [value for value in values if isinstance(value, Var)]
 
 
-def renamed(steps: Iterable[Step], names: dict[Var, Value], **changes: Any) -> list[Step]:
+def renamed(steps: Iterable[Step], names: dict[Var, Value]) -> list[Step]:
     """Copies of `steps` on the values that `names` gives. Their new results are added to it."""
     copies = []
     for step in steps:
         inputs = tuple(names.get(v, v) if isinstance(v, Var) else v for v in step.inputs)
         outputs = tuple(Var(var.aval) for var in step.outputs)
         names.update(zip(step.outputs, outputs, strict=True))
-        copies.append(step.replace(inputs=inputs, outputs=outputs, **changes))
+        copies.append(step.replace(inputs=inputs, outputs=outputs))
     return copies
 
 
@@ -198,7 +189,7 @@ def may_sum(eqn: JaxprEqn) -> bool:
     return any(map(_starts_chain, equations(eqn)))
 
 
-def _body(eqn: JaxprEqn, training: bool) -> Any:
+def _body(eqn: JaxprEqn) -> Any:
     """The body of `eqn`, if nothing that still matters is lost when that is spliced in."""
     name, params = eqn.primitive.name, eqn.params
     if _is_placed(eqn):
@@ -206,7 +197,7 @@ def _body(eqn: JaxprEqn, training: bool) -> Any:
     if name == "remat2":
         plain = not params["differentiated"] and isinstance(params["prevent_cse"], bool)
         return params["jaxpr"] if plain else None
-    if name in _CALLS or (name in _CUSTOM_RULES and not training):
+    if name in (*_CALLS, *_CUSTOM_RULES):
         return params.get("call_jaxpr", params.get("jaxpr"))
     if name != "jit" or any(params["donated_invars"]):
         return None
@@ -223,11 +214,10 @@ def _body(eqn: JaxprEqn, training: bool) -> Any:
     )
 
 
-def from_jaxpr(jaxpr: Any, training: bool, outermost: bool = False) -> Program:
-    """The program of an open or closed jaxpr.
+def from_jaxpr(jaxpr: Any, outermost: bool = False) -> Program:
+    """The program of an open or closed jaxpr, without what only a derivative needs.
 
     Args:
-      training: whether it may be differentiated. If not, checkpoints and custom rules are dropped.
       outermost: whether it is the fused function's own. Its constants then become its first inputs.
     """
     steps: list[Step] = []
@@ -236,7 +226,7 @@ def from_jaxpr(jaxpr: Any, training: bool, outermost: bool = False) -> Program:
     lone_jit = [eqn.primitive.name for eqn in _open(jaxpr).eqns] == ["jit"]
     keeps_jits = outermost and (lone_jit or _compat.is_eager())
 
-    def add(closed: Any, args: Sequence[Value], caller: Any, within: tuple) -> list[Value]:
+    def add(closed: Any, args: Sequence[Value], caller: Any) -> list[Value]:
         body = _open(closed)
         names: dict[Var, Value] = dict(zip(body.invars, args, strict=True))
         for var, constant in zip(body.constvars, getattr(closed, "consts", ()), strict=True):
@@ -252,24 +242,19 @@ def from_jaxpr(jaxpr: Any, training: bool, outermost: bool = False) -> Program:
             if caller.traceback and not source_info_util.summarize(source):
                 source = source.replace(traceback=caller.traceback)
             source = source.replace(name_stack=caller.name_stack + source.name_stack)
-            inner = _body(eqn, training)
+            inner = _body(eqn)
             outputs: Sequence[Value]
             if inner is None or (keeps_jits and eqn.primitive.name == "jit" and may_sum(eqn)):
                 outputs = made = tuple(Var(var.aval) for var in eqn.outvars)
-                steps.append(
-                    Step(eqn.replace(source_info=source), (*read(eqn.invars),), made, within)
-                )
+                steps.append(Step(eqn.replace(source_info=source), (*read(eqn.invars),), made))
             else:
-                inside = within
-                if eqn.primitive.name == "remat2" and training:
-                    inside += (Checkpoint(eqn.params["policy"], eqn.params["prevent_cse"]),)
-                outputs = add(inner, read(eqn.invars), source, inside)
+                outputs = add(inner, read(eqn.invars), source)
             names.update(zip(eqn.outvars, outputs, strict=True))
         return read(body.outvars)
 
     inputs = tuple(Var(var.aval) for var in _open(jaxpr).invars)
-    outputs = add(jaxpr, inputs, source_info_util.new_source_info(), ())
+    outputs = add(jaxpr, inputs, source_info_util.new_source_info())
     if outermost:
         own = tuple(constants)[: len(jaxpr.consts)]
         inputs, constants = own + inputs, {v: c for v, c in constants.items() if v not in own}
-    return Program(inputs, tuple(steps), tuple(outputs), constants, training=training).pruned()
+    return Program(inputs, tuple(steps), tuple(outputs), constants).pruned()

@@ -73,7 +73,7 @@ def _over_rows(graph: Graph, step: Step) -> list[Step]:
     (result,), summed = step.outputs, step.params["dimension_numbers"][0]
     in_order = all([*dims] == sorted(dims) for dims in summed)
     like: Any = result.aval
-    plain = not (like.sharding.spec.unreduced or graph.program.training or step.placed)
+    plain = not (like.sharding.spec.unreduced or step.placed)
     if not (plain and in_order and a.aval == b.aval and dtype(a) in FLOATS and summed[0]):
         raise Miss("it is another product")
     if shape(result) != shape(a)[-1:] or like.sharding.spec[0] != a.aval.sharding.spec[-1]:  # type: ignore[attr-defined]
@@ -120,7 +120,7 @@ def _sliced(graph: Graph, cut: Step, value: Value, output: Var | None = None) ->
     before = [_sliced(graph, cut, v) if shape(v) else [] for v in step.inputs]
     pairs = zip(before, step.inputs, strict=True)
     inputs = tuple(steps[-1].outputs[0] if steps else v for steps, v in pairs)
-    own = step.replace(inputs=inputs, outputs=(output,), checkpoints=cut.checkpoints)
+    own = step.replace(inputs=inputs, outputs=(output,))
     return [*(earlier for steps in before for earlier in steps), own]
 
 

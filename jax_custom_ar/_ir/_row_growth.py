@@ -40,7 +40,9 @@ class Growth:
 
         def is_read(var: Var) -> bool:
             others = (step for step in self.graph.users[var] if step not in own)
-            return var in self.read or any(step not in self.replaced for step in others)
+            # One number a row costs little, and spares a collective if no call is made after all.
+            counts = (step not in self.replaced or self.spans[var] != 1 for step in others)
+            return var in self.read or any(counts)
 
         return [var for var in self.spans if var in self.graph.outputs or is_read(var)]
 

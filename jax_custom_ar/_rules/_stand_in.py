@@ -67,24 +67,13 @@ def stand_in(
     return call
 
 
-def _run(jaxpr: Any, *args: Any) -> list[Any]:
+def evaluate(jaxpr: Any, *args: Any) -> list[Any]:
     return jax.core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts, *args)
 
 
 def _eagerly(*args: Any, call_jaxpr: Any, others: _Others) -> list[Any]:
     debugs = jax.debug_nans.value or jax.debug_infs.value
-    return _run(others.original() if debugs else call_jaxpr, *args)
-
-
-def _jvp(primals: Any, tangents: Any, *, call_jaxpr: Any, others: _Others) -> Any:
-    moves = [not isinstance(t, ad.Zero) and jax.typeof(t).dtype != jax.float0 for t in tangents]
-    jaxpr, moved = _compat.jvp_jaxpr(others.differentiable(), moves, False)
-    found = _run(jaxpr, *primals, *(t for t, own in zip(tangents, moves, strict=True) if own))
-    results, rest = found[: len(moved)], iter(found[len(moved) :])
-    return results, [
-        next(rest) if own else ad.Zero(jax.typeof(result).to_tangent_aval())
-        for result, own in zip(results, moved, strict=True)
-    ]
+    return evaluate(others.original() if debugs else call_jaxpr, *args)
 
 
 def _transpose(cotangents: Any, *args: Any, call_jaxpr: Any, others: _Others) -> Any:
@@ -92,7 +81,7 @@ def _transpose(cotangents: Any, *args: Any, call_jaxpr: Any, others: _Others) ->
     given = {i: c for i, c in enumerate(cotangents) if not isinstance(c, ad.Zero)}
 
     def function(values: dict[int, Any]) -> dict[int, Any]:
-        results = _run(others.original(), *(values.get(i, a) for i, a in enumerate(args)))
+        results = evaluate(others.original(), *(values.get(i, a) for i, a in enumerate(args)))
         return {i: results[i] for i in given}
 
     found: dict[int, Any] = jax.linear_transpose(function, linear)(given)[0] if given else {}
@@ -111,7 +100,7 @@ def _batch(axis: Any, args: Any, dims: Any, *, call_jaxpr: Any, others: _Others)
             jax.lax.index_in_dim(result, 0, own, keepdims=False)
             if to is None and own is not None
             else _compat.match_axis(axis, own, to, result)
-            for result, own, to in zip(_run(jaxpr, *arrays), found, wanted, strict=True)
+            for result, own, to in zip(evaluate(jaxpr, *arrays), found, wanted, strict=True)
         ]
 
     forms = (lambda: call_jaxpr), others.original, others.differentiable
@@ -148,15 +137,10 @@ def _lower(
     return _compat.lower_in_place(ctx, *args, call_jaxpr=call_jaxpr)
 
 
-def _types(*avals: Any, call_jaxpr: Any, others: _Others) -> Any:
-    return call_jaxpr.out_avals, call_jaxpr.effects
-
-
 _stand_in_p = core.Primitive(STAND_IN)
-_stand_in_p.multiple_results = True
+_compat.like_a_call(_stand_in_p)
 _stand_in_p.def_impl(_eagerly)
-_stand_in_p.def_effectful_abstract_eval(_types)
-ad.primitive_jvps[_stand_in_p] = _jvp
+_compat.differentiate_as(_stand_in_p, lambda params: params["others"].differentiable())
 ad.primitive_transposes[_stand_in_p] = _transpose
 _compat.fancy_primitive_batchers[_stand_in_p] = _batch
 _compat.checkify_as(_stand_in_p, lambda params: params["others"].original())

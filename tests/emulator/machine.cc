@@ -171,7 +171,8 @@ void run_in_turn(const std::function<void()>& kernel, const Spec& spec, const ru
   const Stacks stacks(0, spec.threads * spec.cluster);
   const Peers none{};
   Cluster one(kernel, spec, grid, none, stacks.from(0));
-  for (int team = 0; team < grid.blocks / spec.cluster; ++team) one.run(team, 0);
+  const int teams = grid.blocks / spec.cluster;
+  for (int i = 0; i < teams * grid.ranks; ++i) one.run(i % teams, i / teams);
 }
 
 using Entry = void (*)(const void*);

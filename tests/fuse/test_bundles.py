@@ -129,7 +129,7 @@ def test_a_weight_that_comes_from_another_of_the_matmuls(axes):
     ("rows", "strategy", "fused"), [(8, "auto", 3), (1 << 18, "auto", 0), (1 << 18, "two_shot", 3)]
 )
 @on_both
-def test_a_large_reduce_scatter_is_unfused_unless_a_strategy_is_named(axes, rows, strategy, fused):
+def test_many_short_rows_are_unfused_unless_a_strategy_is_named(axes, rows, strategy, fused):
     mesh = Style(axes).mesh()
     args = [
         jax.ShapeDtypeStruct(shape, np.float32, sharding=NamedSharding(mesh, spec))
@@ -137,7 +137,7 @@ def test_a_large_reduce_scatter_is_unfused_unless_a_strategy_is_named(axes, rows
     ]
     report = car.fuse(attention(mesh), strategy=strategy).report(*args)
     assert (len(report.fused), len(report.missed)) == (fused, 3 - fused)
-    assert all("as fast as XLA only up to" in site.reason for site in report.missed)
+    assert all("fill a link only" in site.reason for site in report.missed)
 
 
 @on_both

@@ -399,14 +399,10 @@ def test_a_near_miss_is_not_taken_for_a_norm(name):
 
 
 @pytest.mark.parametrize("name", MISSES)
-def test_without_row_programs_a_near_miss_is_left_as_it_is_and_explained(name):
+def test_without_row_programs_a_near_miss_is_left_as_it_is_and_explained(name, monkeypatch):
+    monkeypatch.setattr("jax_custom_ar._fuse.match._rows.suits_a_program", lambda *_: False)
     near_miss, reason = MISSES[name]
-
-    def fn(*args):
-        jax.debug.callback(lambda: None)
-        return on_mesh(near_miss)(*args)
-
-    fused, args = car.fuse(fn), arguments()
+    fused, args = car.fuse(on_mesh(near_miss)), arguments()
     report = fused.report(*args)
     assert not report.fused and reason in report.missed[0].reason, report
     assert "test_fuse.py" in report.missed[0].source

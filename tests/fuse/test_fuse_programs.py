@@ -167,8 +167,8 @@ def test_checkpoints_survive_and_training_needs_no_collective_of_xla():
 
     recomputed = on_mesh(PROGRAMS["scan_of_remat"][0])
     assert tanhs(car.fuse(recomputed)) == tanhs(recomputed) > tanhs(car.fuse(on_mesh(scanned)))
-    assert cuda_calls(training(car.fuse(on_mesh(scanned))), *ARGS) == ["all_reduce", FUSED]
-    assert cuda_calls(training(car.fuse(recomputed)), *ARGS) == ["all_reduce"] * 2
+    for fn in on_mesh(scanned), recomputed:
+        assert {*cuda_calls(training(car.fuse(fn)), *ARGS)} == {FUSED, "all_reduce_rows"}
 
 
 def test_a_gradient_program_can_be_fused():

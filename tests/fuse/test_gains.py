@@ -1,6 +1,5 @@
 """By default `fuse` takes no sum where that could be slower, and adds no exchange."""
 
-import re
 import warnings
 
 import jax
@@ -90,16 +89,14 @@ def test_a_sum_beside_several_layers_keeps_just_one_of_them_from_its_call(way):
 
 @each_way
 @pytest.mark.parametrize("outside", [lambda f: f, jax.grad], ids=["forward", "gradient"])
-def test_a_program_of_long_messages_is_lowered_as_it_was(way, outside):
-    with on_four(way):
+def test_many_short_rows_get_no_kernel(way, outside):
+    with on_four(way), car.declare_topology(car.Topology(4, "nvswitch")):
         fn, args = model(way, lambda *a: scanned(*a).sum()), stand_ins(1 << 19)
-        with pytest.warns(car.NothingFusedWarning, match="16,384 KiB, .* only up to"):
-            fused = cuda_text(outside(car.fuse(fn)), *args)
-        texts = [fused, cuda_text(outside(fn), *args)]
-        if outside is jax.grad and jax.__version_info__ >= (0, 12):
-            # Through any JVP rule, it adds the two cotangents of `x * y` in the other order.
-            texts = [sorted(re.sub(r"%\d+", "%", text).splitlines()) for text in texts]
-        assert texts[0] == texts[1]
+        assert all(
+            "fill a link only" in site.reason for site in car.fuse(fn).report(*args).missed[:1]
+        )
+        # A plain sum is cut into other rows, so the backward pass has one.
+        assert {*cuda_calls(outside(car.fuse(fn)), *args)} <= {"all_reduce", "xla_all_reduce"}
         assert len(car.fuse(fn, strategy="two_shot").report(*args).fused) == 1
 
 
@@ -147,11 +144,21 @@ def with_own_rows(x, axis):
     ],
     ids=["all_reduce", "reduce_scatter", "all_gather", "sharded_residual"],
 )
-def test_auto_is_xlas_own_collective_for_a_long_message_and_off_gpus(call, collectives):
+def test_auto_is_xlas_own_collective_over_pcie_and_off_gpus(call, collectives):
     fn = on_mesh(lambda x: call(x, AXIS), check_vma=False)
     long, short = (jax.ShapeDtypeStruct((4, rows, 4096), BF16) for rows in (4096, 8))
-    assert [name[4:] for name in cuda_calls(fn, long) if name.startswith("xla_")] == collectives
-    assert not any(name.startswith("xla_") for name in cuda_calls(fn, short))
+    assert not any(name.startswith("xla_") for x in (long, short) for name in cuda_calls(fn, x))
+    with car.declare_topology(car.Topology(4, "pcie")):
+        assert [name[4:] for name in cuda_calls(fn, long) if name.startswith("xla_")] == collectives
     text = jax.jit(fn).lower(short).as_text()
     kinds = ("all_gather", "all_reduce", "reduce_scatter")
     assert [kind for kind in kinds if f"stablehlo.{kind}" in text] == collectives
+
+
+@each_way
+def test_long_sums_are_ours_though_xla_could_merge_them(way):
+    wide = ((4096, 64), (4096, 4096), (64, 4096), (64, 4), (4, 4096))
+    with on_four(way):
+        args = [jax.ShapeDtypeStruct(n, BF16, sharding=s) for n, s in zip(wide, SPECS, strict=True)]
+        report = car.fuse(model(way, FORMS["two_towers"])).report(*args)
+    assert [site.exchanged_by for site in report.fused] == ["ours"] * 2

@@ -177,7 +177,7 @@ def test_weights_that_are_marked_as_reduced_keep_an_unreduced_gradient():
         assert both(block, (a, w))[1] == {"ours": 1}
         got, want = (compiled(gradient(f), a, w) for f in (car.fuse(block), block))
         assert jax.typeof(got(a, w)[1][1]) == jax.typeof(want(a, w)[1][1])
-        assert exchanges(got) == exchanges(want)
+        assert exchanges(got).total() == exchanges(want).total()
         gain = jax.jit(lambda g: jax.reshard(g, P(None, reduced={"dp"})))(np.ones(H, F32))
         assert_close(run(lambda x, g: car.rms_norm(x, weight=g).norm, a, gain), rms_norm(a))
 

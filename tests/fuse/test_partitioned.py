@@ -83,9 +83,7 @@ def test_gradients_are_unchanged_and_nothing_more_is_recomputed(style):
         assert_close(after(*args), before(*args), 1e-4)
     assert matmuls(after) == matmuls(before)
     assert exchanges(after).total() <= exchanges(before).total()
-    # No matmul reads a sandwich's first norm, so its split columns need not be gathered.
-    unfused = style.policy == "dots" or (style.sandwich and style.hidden)
-    assert bool(exchanges(after)["ours"]) != unfused
+    assert exchanges(after)["ours"]
 
 
 @each(on_both(Style(), Style(scan=True, policy="nothing")))
@@ -112,19 +110,9 @@ def placed(*specs, shape=(2, 2), rows=8):
     return [jax.device_put(a, NamedSharding(mesh, s)) for a, s in zip(arrays, specs, strict=True)]
 
 
-def by_sequence(a, w, r):
-    rows = NamedSharding(jax.typeof(a).sharding.mesh, P("tp"))
-    return rms_norm(r + lax.with_sharding_constraint(a @ w, rows))
-
-
 DECLINED = {
     "data_parallel": (block, (P("dp"), P(), P("dp")), "no matmul that is split"),
     "fsdp": (block, (P("dp"), P("dp"), P("dp")), "no matmul that is split"),
-    "sequence_parallel": (
-        by_sequence,
-        (P(None, "tp"), P("tp"), P("tp")),
-        "splits its result's rows",
-    ),
     "two_dimensional": (
         block,
         (P(None, "tp"), P("tp", "dp"), P(None, "dp")),
@@ -161,13 +149,13 @@ def test_the_report_gives_each_unfused_sum_its_line():
 
 def used_twice(a, w, r):
     total = a @ w
-    jax.debug.callback(lambda: None)  # With a side effect there are no row programs.
     return rms_norm(r + total), jnp.sin(total)
 
 
-def across_a_checkpoint(a, w, r):
-    layer = jax.checkpoint(lambda h, _: (h + (a * rms_norm(h).max(-1)[:, None]) @ w, None))
-    jax.debug.callback(lambda: None)  # With a side effect, checkpoints are kept.
+def across_a_scan(a, w, r):
+    def layer(h, _):
+        return h + (a * rms_norm(h).max(-1)[:, None]) @ w, None
+
     return lax.scan(layer, r, length=2)[0]
 
 
@@ -176,17 +164,20 @@ def across_a_checkpoint(a, w, r):
     ("fn", "reason", "before_norm"),
     [
         (used_twice, "has another user", True),
-        (across_a_checkpoint, "leaves its scan", True),
+        (across_a_scan, "leaves its scan", True),
         (lambda a, w, r: rms_norm(jnp.sin(a @ w)), "goes into sin", False),
     ],
-    ids=["used_twice", "across_a_checkpoint", "sin"],
+    ids=["used_twice", "across_a_scan", "sin"],
 )
-def test_the_report_says_whether_a_norm_follows_a_missed_sum(fn, reason, before_norm):
+def test_the_report_says_whether_a_norm_follows_a_missed_sum(fn, reason, before_norm, monkeypatch):
+    monkeypatch.setattr("jax_custom_ar._fuse.match._rows.suits_a_program", lambda *_: False)
+    monkeypatch.setattr("jax_custom_ar._fuse._rotation.heads", lambda _: ())
     report = car.fuse(fn).report(*placed(P(None, "tp"), P("tp"), P()))
     (site,) = (site for site in report.missed if site.operand == f"float32[8,{H}]")
     assert reason in site.reason and site.before_norm == before_norm
 
 
+@pytest.mark.filterwarnings("ignore::jax_custom_ar.NothingFusedWarning")
 @pytest.mark.filterwarnings("ignore::jax_custom_ar.NothingFusedWarning")
 def test_sums_on_one_line_each_have_their_own_reason():
     def fn(a, w, r):
@@ -195,11 +186,12 @@ def test_sums_on_one_line_each_have_their_own_reason():
         y = rms_norm(r + summed(a, rows))
         return y, summed(a * y.max(), columns)
 
-    specs = ("tp",), (None, "tp")
-    report = car.fuse(fn).report(*placed(P(None, "tp"), P("tp"), P("tp")))
+    specs = ("tp",), (None, "dp")
+    with car.declare_topology(car.Topology(2, "pcie")):
+        report = car.fuse(fn).report(*placed(P(None, "tp"), P("tp"), P("tp")))
     reasons = {site.before_norm: site.reason for site in report.missed if "[]" not in site.operand}
-    assert "rows" in reasons[True] and "columns" not in reasons[True]
-    assert "columns" in reasons[False] and "rows" not in reasons[False]
+    assert "PCIe" in reasons[True] and "columns" not in reasons[True]
+    assert "columns" in reasons[False] and "PCIe" not in reasons[False]
 
 
 @pytest.mark.filterwarnings("ignore::jax_custom_ar.NothingFusedWarning")
@@ -209,7 +201,7 @@ def test_a_sum_with_no_norm_is_ours_only_where_the_plan_says_that_it_wins(rows, 
     a = jax.ShapeDtypeStruct((rows, 8), np.float32, sharding=NamedSharding(mesh, P(None, "tp")))
     w = jax.ShapeDtypeStruct((8, H), np.float32, sharding=NamedSharding(mesh, P("tp")))
     (site,) = car.fuse(lambda a, w: a @ w).report(a, w).missed
-    assert site.exchanged_by == by and ("only up to" in site.reason) == (by == "xla")
+    assert site.exchanged_by == by and ("psum is fastest" in site.reason) == (by == "xla")
 
 
 @pytest.mark.parametrize("mode", ["fill", "clip"])

@@ -185,7 +185,7 @@ def test_a_helpers_sums_each_have_the_reason_of_their_own_caller(mesh):
         return x @ w
 
     def fn(x, w):
-        return jnp.tanh(times(x, w[:, :2])), jnp.cos(times(x, w[:, 2:]))
+        return jnp.tanh(y := times(x, w[:, :2])), jnp.cos(times(x * y.max(), w[:, 2:]))
 
     shapes = (1 << 23, 4), (4, 6)
     args = array(mesh, shapes[0], None, "tp"), array(mesh, shapes[1], "tp")

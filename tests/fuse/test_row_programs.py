@@ -283,7 +283,7 @@ def psum(x):
 
 
 def test_a_learned_factor_adds_no_exchange_to_the_gradient():
-    fn = on_mesh(lambda x, g: rms(psum(x @ jnp.ones((H, H))) * g))
+    fn = on_mesh(lambda x, g: rms(psum(x @ normal(1, H, H)) * g))
     before, after = both(fn, (normal(0, 4, T, H), G[0]), 1e-4, gradient)
     assert after.total() == before.total()
 

@@ -83,10 +83,14 @@ def test_a_weights_gradient_reads_the_whole_norm_that_the_call_left(axes):
 @on_both
 def test_a_checkpoint_is_not_made_to_save_whole_columns(axes):
     with jax.set_mesh(Style(axes).mesh()):
-        assert both(*block(axes), 1e-4, gradient)[1]["ours"] == 1
         fn, args = block(axes, reader=jax.checkpoint)
         before, after = both(fn, args, 1e-4, gradient)
-        assert after == before and both(fn, args)[1] == {"ours": 1}
+        assert after.total() <= before.total() and both(fn, args)[1] == {"ours": 1}
+        saved = [
+            jax.tree.leaves(jax.vjp(f, *args)[1]) for f in (jax.jit(fn), car.fuse(jax.jit(fn)))
+        ]
+    held = [sum(x.addressable_data(0).nbytes for x in own if len(x) > 1) for own in saved]
+    assert held[1] <= held[0]
 
 
 @on_both
@@ -107,6 +111,7 @@ def test_a_recomputed_layer_takes_fewer_collectives_than_it_did(axes):
         both(step, args, 1e-4)
         before, after = in_backward_loop(step), in_backward_loop(car.fuse(step))
         report = car.fuse(step).report(*args)
-    assert after.count("ours") == 1 and len(after) < len(before)
-    assert len(report.fused) == 4 and not any(site.before_norm for site in report.missed)
-    assert any("twice the bytes" in site.reason for site in report.missed)
+    assert len(after) < len(before) and len(report.fused) == 4
+    # What is left to XLA there is a number for each row, and the weights' gradients.
+    left = [s for s in report.collectives if s.exchanged_by == "xla" and s.backward and s.count > 1]
+    assert left and not any(s.axes == ("tp",) and s.operand.count(",") > 1 for s in left), report

@@ -276,7 +276,7 @@ def test_the_draws_run_and_are_rewritten():
     def is_rewritten(model):
         with model.settings(), contextlib.suppress(Exception):
             traced = str(jax.make_jaxpr(model.program(model.fuse))(*model.arguments()))
-            return "all_reduce" in traced or "fused_or_not" in traced or "rewritten" in traced
+            return "all_reduce" in traced or "fused_" in traced or "rewritten" in traced
         return False
 
     assert sum(is_rewritten(Model(seed)) for seed in range(24)) >= 16

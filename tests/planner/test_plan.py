@@ -51,11 +51,11 @@ def tuned(topology, **us):
         (HGX, "auto", 16, {}, "one_shot"),
         (HGX, "auto", 64, {}, "two_shot"),
         (HGX, "auto", 256, {}, "two_shot"),
-        (HGX, "auto", 257, {}, "psum"),
-        (HGX, "auto", 257, SHARDED, "psum"),
+        (HGX, "auto", 4096, {}, "two_shot"),
+        (HGX, "auto", 4096, SHARDED, "two_shot"),
         (tuned(HGX, two_shot=1, psum=2), "auto", 4096, {}, "two_shot"),
-        (tuned(HGX, two_shot=1, psum=2), "auto", 4096, SHARDED, "psum"),
-        (tuned(HGX, two_shot=1), "auto", 4096, {}, "psum"),
+        (tuned(HGX, two_shot=2, psum=1), "auto", 4096, SHARDED, "psum"),
+        (tuned(HGX, two_shot=1), "auto", 2**17, {"epilogue": False}, "psum"),
         (tuned(HGX, two_shot=101, psum=100), "auto", 1, {}, "psum"),
         (HGX, "auto", 2**17, {"epilogue": False}, "psum"),
         (HGX, "auto", 2**17, {"epilogue": False, "vmap": True}, "two_shot"),
@@ -151,7 +151,7 @@ def test_rules_hold_everywhere(link, world):
             continue
         topology = Topology(world, link, multicast=multicast)
         if is_tuned:  # The less exact, the faster.
-            topology = tuned(topology, **{e: 9 - i for i, e in enumerate([*EXCHANGES][:-1])})
+            topology = tuned(topology, **{e: 19 - i for i, e in enumerate([*EXCHANGES][:-1])})
         strategy, variable = ("auto", name) if by_variable else (name, "auto")
         chosen = plan(topology, strategy, rows, variable, vmap=vmap, **(SHARDED if shard else {}))
 

@@ -67,7 +67,7 @@ class Bundle:
         return min((chain.anchor(graph) for chain in self.chains), key=graph.position.__getitem__)
 
     def original(self, graph: Graph) -> Program:
-        return graph.between(self.values, self.results)
+        return graph.between((*self.values, *self.first.recomputed), self.results)
 
 
 def _input(graph: Graph, term: Term) -> object:
@@ -92,10 +92,8 @@ def _fits(graph: Graph, bundle: Bundle, given: set[Var]) -> bool:
         return False
     anchor = bundle.anchor(graph)
     early = graph.needed_after(anchor, bundle.values)
-    return (
-        first.anchor(graph).checkpoints == last.anchor(graph).checkpoints
-        and all(graph.ready_before(anchor, value) for value in bundle.values)
-        and not any(given.intersection(step.outputs) for step in early)
+    return all(graph.ready_before(anchor, value) for value in bundle.values) and not any(
+        given.intersection(step.outputs) for step in early
     )
 
 

@@ -28,7 +28,6 @@ class Chain:
         would otherwise take a collective.
       multiplied: whether a matmul reads the norm, or a scan that may hold one.
       has_whole_residual: whether an earlier call, or iteration, gives that with whole columns.
-      checkpointed: whether a checkpoint takes one of its results, and so saves that.
       pre_norm: whether a norm, with a weight or without, comes before the residual.
       rows_shape: in which `rows` reads the sum.
       total: that sum in the model.
@@ -45,7 +44,6 @@ class Chain:
     squares: tuple[Var, ...] = ()
     multiplied: bool = False
     has_whole_residual: bool = False
-    checkpointed: bool = False
     pre_norm: bool = False
     notes: tuple[str, ...] = ()
     rows: Rows | None = None
@@ -102,6 +100,11 @@ class Chain:
         return (*(value for term in self.terms for value in term.values), *self.operands.values())
 
     @property
+    def recomputed(self) -> list[Var]:
+        """What the model's steps read, and the call makes again from `values`."""
+        return [step.outputs[0] for step in self.rows.shared] if self.rows else []
+
+    @property
     def results(self) -> tuple[Var, ...]:
         return self.residuals + self.norms + (self.fp8.results if self.fp8 else ()) + self.squares
 
@@ -131,7 +134,7 @@ class Chain:
     @property
     def with_twins(self) -> tuple[Var, ...]:
         """The results that later steps may read with whole columns."""
-        offered = self.has_norm and not self.written and not self.checkpointed
+        offered = self.has_norm and not self.written
         return self.residuals + self.norms if offered else ()
 
     def in_words(self, term: Term) -> tuple[str, ...]:
@@ -150,12 +153,4 @@ class Chain:
         return step
 
     def original(self, graph: Graph) -> Program:
-        return graph.between(self.values, self.results)
-
-
-def enters_checkpoint(graph: Graph, chain: Chain) -> bool:
-    copies = [copy for var in chain.results for copy in graph.copies(var)]
-    readers = {step.checkpoints for copy in copies for step in graph.users[copy]}
-    carried = graph.program.loops and not graph.outputs.isdisjoint(copies)
-    entered = readers - {(), chain.anchor(graph).checkpoints}
-    return bool(entered) or (carried and any(step.checkpoints for step in graph.program.steps))
+        return graph.between((*self.values, *self.recomputed), self.results)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.extend.core import Var
 
 from jax_custom_ar._fuse.match import _split
-from jax_custom_ar._fuse.match._chain import Chain, enters_checkpoint
+from jax_custom_ar._fuse.match._chain import Chain
 from jax_custom_ar._fuse.match._fp8 import find_fp8
 from jax_custom_ar._fuse.match._norms import Norm, Weight, find_norms
 from jax_custom_ar._fuse.match._sums import Addition, addition, check_sum, name_operands
@@ -130,10 +130,9 @@ class _Finder:
             except Miss as miss:
                 flaws.append(miss)
                 continue
-            chain = chain.replace(checkpointed=enters_checkpoint(self.graph, chain))
             chain = chain.replace(has_whole_residual=operands.get("residual") in self.streams)
             self.check(chain)
-            self.streams += () if chain.checkpointed else chain.residuals
+            self.streams += chain.residuals
             return chain
         raise flaws[0]
 

@@ -151,8 +151,6 @@ def _group(graph: Graph, largest: Var, aligned: Value, columns: int) -> int | No
 
 def find_fp8(graph: Graph, norms: Sequence[Var]) -> Fp8 | None:
     """The first FP8 cast of any of `norms`, which are equal. Raises if it is not the kernel's."""
-    if graph.program.training:  # The call's codes have no derivative, and the cast's have.
-        return None
 
     def keeps(step: Step) -> bool:
         ends = (*step.inputs[:1], *step.outputs)

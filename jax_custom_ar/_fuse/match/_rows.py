@@ -13,7 +13,7 @@ from jax_custom_ar._fuse.match._chain import Chain
 from jax_custom_ar._fuse.match._matmuls import stored
 from jax_custom_ar._fuse.match._split import NoSum, gives_rows
 from jax_custom_ar._fuse.match._sums import Addition, check_sum, is_sum, total
-from jax_custom_ar._ir._graph import Graph, Miss, shape
+from jax_custom_ar._ir._graph import Graph, Miss, is_rounding, shape
 from jax_custom_ar._ir._program import MATMULS, PSUMS, SCATTER, Step, free_axes, variables
 from jax_custom_ar._ir._row_growth import Growth, grow
 from jax_custom_ar._ir._row_steps import is_free_to_read
@@ -44,11 +44,6 @@ def _may_start(graph: Graph, step: Step) -> bool:
     if step.name in MATMULS:
         return is_sum(step) and gives_rows(graph, step)
     return is_sum(step) and (step.name != "reduce_sum" or "psum" in step.params)
-
-
-def may_have_programs(graph: Graph) -> bool:
-    """A derivative would compute a program's values again."""
-    return not graph.program.training
 
 
 def suits_a_program(value: Var, kind: Any) -> bool:
@@ -83,13 +78,12 @@ class _Finder:
             self.claim(bundle)
 
     def claim(self, call: Bundle | Chain) -> None:
-        rows = call.rows if isinstance(call, Chain) else None
-        shared = rows.shared if rows else frozenset()
-        self.replaced |= rows.steps - shared if rows else set()
+        if isinstance(call, Chain) and call.rows:
+            self.replaced |= call.rows.steps - call.rows.shared
         self.read.update(variables(call.values))
         anchor = call.anchor(self.graph)
         at, early = self.graph.position[anchor], self.graph.needed_after(anchor, call.values)
-        for step in {*call.original(self.graph).steps, *early} - shared:
+        for step in (*call.original(self.graph).steps, *early):
             self.claimed[step] = min(at, self.claimed.get(step, at))
         self.given |= dict.fromkeys(call.results, at)
 
@@ -98,7 +92,9 @@ class _Finder:
 
     def _may_read_behind(self, step: Step) -> bool:
         """Also behind a widening of what another call gives."""
-        of_a_result = is_free_to_read(step) and any(var in self.given for var in variables(step.inputs[:1]))
+        of_a_result = is_free_to_read(step) and any(
+            var in self.given for var in variables(step.inputs[:1])
+        )
         return self.is_free(step) or of_a_result
 
     def _anchor(self, made: Collection[Var]) -> Var:
@@ -147,17 +143,23 @@ class _Finder:
             growth.drop(growth.steps[-1:], reason or "the call would store too many arrays")
         return None
 
+    def _has_split_columns(self, growth: Growth, found: Addition) -> bool:
+        """Whether a constraint says so of the sum, or of any array as large that goes with it."""
+        graph, whole = self.graph, shape(next(iter(growth.spans)))
+        read = (value for step in growth.steps for value in step.inputs)
+        sums = (term.mix.result for term in found.terms)
+        own = (v for v in (*sums, *growth.spans, *read) if shape(v) == whole)
+        firsts = {*variables(graph.behind(value, is_rounding) for value in own)}
+        readers = (step for var in firsts for y in graph.copies(var) for step in graph.users[y])
+        return any(map(_split.splits_columns, readers))
+
     def with_program(self, value: Var, found: Addition) -> Chain | None:
-        if not (may_have_programs(self.graph) and suits_a_program(value, found.dtype)):
-            return None
-        sums = variables([*(term.mix.result for term in found.terms), value])
-        after = (
-            user for var in sums for y in self.graph.copies(var) for user in self.graph.users[y]
-        )
-        if any(map(_split.splits_columns, after)):  # A plain reduce-scatter can leave them so.
+        if not suits_a_program(value, found.dtype):
             return None
         growth = grow(self.graph, value, self.is_free, _most_totals(value, found))
         growth.replaced, growth.read = self.replaced, self.read
+        if self._has_split_columns(growth, found):  # A plain reduce-scatter can leave them so.
+            return None
         program = self._rows(growth, Start(value, found.dtype, tuple(v for v, _ in found.others)))
         if program is None:
             return None
@@ -208,7 +210,7 @@ def find_row_chains(
     for step in reversed(graph.program.steps):
         if step in seen or not _may_start(graph, step):
             continue
-        value, found = total(graph, step, not graph.program.training, finder.is_free)
+        value, found = total(graph, step, finder.is_free)
         added = {f"added {i}": other for i, (other, _) in enumerate(found.others)}
         plain = Chain(found.terms, found.dtype, added, (value,))
         if not seen.isdisjoint(plain.sums) or not all(map(finder.is_free, plain.sums)):

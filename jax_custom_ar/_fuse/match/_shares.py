@@ -18,7 +18,7 @@ from jax_custom_ar._fuse.match._mixes import Mix
 from jax_custom_ar._fuse.match._rows import suits_a_program
 from jax_custom_ar._ir import _row_steps
 from jax_custom_ar._ir._graph import CAST, Graph, Miss, dtype, is_reshape, is_rounding, shape
-from jax_custom_ar._ir._program import Step, Value, equations, free_axes, variables
+from jax_custom_ar._ir._program import Step, equations, free_axes, variables
 from jax_custom_ar._ir._row_growth import grow
 from jax_custom_ar._ir._row_steps import size
 from jax_custom_ar._ir._row_writer import Rows, Start, write
@@ -105,26 +105,26 @@ def _sides_with_rows(graph: Graph, step: Step) -> Iterator[int]:
     yield from [side] * bool(rows and [*summed[side]] == [columns])
 
 
+def forms_of(graph: Graph, value: Var) -> list[Var]:
+    """`value`, and the earlier arrays that it is up to rounding and a reshape of its rows."""
+    forms = [value]
+    while (step := graph.maker(forms[-1])) and _keeps_rows(step) and variables(step.inputs):
+        forms += variables(step.inputs)
+    return forms
+
+
 def find_readings(graph: Graph, shared: Shared) -> Iterator[Reading]:
-    """Matmuls that read equal rows get one `value`, which is the narrowest form of those."""
-    values: dict[tuple[Value, Any], Var] = {}
-    for step in graph.program.steps:
-        if step.name != "dot_general" or step.placed or sum(free_axes(step.outputs[0].aval)) != 1:
-            continue
-        for side in _sides_with_rows(graph, step):
-            forms = variables([step.inputs[side]])
-            while forms and (maker := graph.maker(forms[-1])) and _keeps_rows(maker):
-                if not variables(maker.inputs):
-                    break
-                forms += variables(maker.inputs)
-            by_types = free_axes(step.outputs[0].aval)[0]
-            known = [var for var in reversed(forms) if by_types or shape(var) in shared]
-            narrowest = min(forms, key=lambda var: dtype(var).itemsize, default=None)
-            value = next(
-                (var for var in known if narrowest and dtype(var) == dtype(narrowest)), None
-            )
-            if value and str(dtype(value)) in FLOAT_TYPES and isinstance(size(value), int):
-                yield Reading(step, side, values.setdefault((forms[-1], dtype(value)), value))
+    """Matmuls that read equal rows get one `value`, which is the first of the narrowest forms."""
+    values: dict[tuple[Var, Any], Var] = {}
+    for step in (s for s in graph.program.steps if s.name == "dot_general" and not s.placed):
+        explicit, automatic = free_axes(step.outputs[0].aval)
+        for side in _sides_with_rows(graph, step) if explicit != automatic else ():
+            forms = [y for x in variables([step.inputs[side]]) for y in forms_of(graph, x)]
+            kind = min(map(dtype, forms), key=lambda kind: kind.itemsize, default=None)
+            known = (y for y in reversed(forms) if explicit or shape(y) in shared)
+            value = next((y for y in known if dtype(y) == kind), None)
+            if value and str(kind) in FLOAT_TYPES and isinstance(size(value), int):
+                yield Reading(step, side, values.setdefault((forms[-1], kind), value))
 
 
 def _first_source(graph: Graph, value: Var, given: Collection[Var]) -> Var:

@@ -220,7 +220,7 @@ def _scaled(term: Term, step: Step, factor: Value) -> Term:
     return dataclasses.replace(term, factors=factors)
 
 
-def addition(graph: Graph, value: Value, mixes: bool = False) -> Addition | None:
+def addition(graph: Graph, value: Value, mixes: bool = True) -> Addition | None:
     """`value` as sums that nothing else uses, plus the rest.
 
     Of sums over different ranks the latest are taken, and the earlier are part of the rest.
@@ -305,15 +305,13 @@ def _parts(found: Addition) -> int:
     return sum(size(term.step.outputs[0]) for term in found.terms)
 
 
-def total(
-    graph: Graph, step: Step, mixes: bool, is_free: Callable[[Step], bool]
-) -> tuple[Var, Addition]:
+def total(graph: Graph, step: Step, is_free: Callable[[Step], bool]) -> tuple[Var, Addition]:
     """The value that takes the sum `step` together with the most others, or makes it smallest."""
     value = step.outputs[0]
     best = value, Addition((Term.of(graph, step),))
-    linear = (*ADDS, *("mul", "div", "select_n", "gather", "scatter-add", *ENDS, *MATMULS) * mixes)
+    linear = (*ADDS, "mul", "div", "select_n", "gather", "scatter-add", *ENDS, *MATMULS)
     while True:
-        found = addition(graph, value, mixes)
+        found = addition(graph, value)
         if found and (found.terms[1:] or shape(value)[-1:] == shape(step.outputs[0])[-1:]):
             own = any(step in (*term.steps, *term.mix.steps) for term in found.terms)
             if own and _parts(found) - size(value) > _parts(best[1]) - size(best[0]):
