@@ -146,13 +146,13 @@ class Chooser {
     if (!takes || row_vectors > kGeneralVectors) return {};
     const bool is_long = row_vectors > kGeneralVectors / 2;
     // With its signallers, a full multiprocessor leaves each thread 96 registers.
-    if (spec_.operand_words() > 6) {
+    if (spec_.operand_words() > 6 || spec_.totals) {
       return pipeline_of(row_vectors, is_long ? kMostVectors : 2, kMostThreads / 2);
     }
     // A team alternates between computing and storing, so a second one fills the gaps. Two long
     // rows fit a multiprocessor only with four vectors a thread.
     const bool light = spec_.is_light() && !spec_.subtract_mean && spec_.bias == Stored::kAbsent;
-    if (is_long && light && !spec_.totals && (spec_.norm || spec_.program)) {
+    if (is_long && light && (spec_.norm || spec_.program)) {
       const Fit paired = pipeline_of(row_vectors, kMostVectors, kMostThreads);
       const int wanted = 2 * std::min(limits_.multiprocessors, kFewestPairedPipelines);
       if (paired.teams >= wanted) return paired;

@@ -119,7 +119,8 @@ def _collective(job: Job, axes: Axes) -> Collective | None:
     if not axes:
         return None
     named = Collective.read(*resolve_axes(axes), job.strategy)
-    lossless = job.lossless or not all(chain.reduces for chain in job.bundle.chains)
+    # Any other sum may be a gradient.
+    lossless = job.lossless or not all(chain.has_norm for chain in job.bundle.chains)
     if (first := job.bundle.first).scatters or job.scattered:
         (dimension,) = job.scattered or [first.terms[0].step.params["scatter_dimension"]]
         ranks = half("both" if job.gathered else "scatter", axes, job.strategy)

@@ -5,12 +5,17 @@ ffi/shared/pipeline.h has its schedule.
 
 from jax_custom_ar._planner._exchanges import Message
 
-# Up to here latency counts most. A pipeline takes a few signals to fill and to drain.
+# These are tuned on Hopper, behind the simulated link.
+
+# Up to here latency counts most.
 LONG_BYTES = 2 << 20
-# A pipeline's budget. With more, the two-shot that polls also fills a link, and starts sooner.
-MULTIPROCESSORS = 48
+MULTIPROCESSORS = 48  # a pipeline's budget
+# The two-shot that polls every word fills a link with so many, and starts sooner. A pipeline then
+# gains only from this length on, and only if no rank runs the epilogue on all rows.
+_POLLING_MULTIPROCESSORS, _PIPELINED_BYTES = 96, 64 << 20
 # A block holds a row in registers. A shorter row would leave its multiprocessor mostly idle.
-_LONGEST_ROW_BYTES, _SHORTEST_ROW_BYTES = 16 << 10, 4 << 10
+_LONGEST_ROW_BYTES = 16 << 10
+_SHORTEST_PIPELINED_ROW_BYTES, _SHORTEST_POLLED_ROW_BYTES = 2 << 10, 1 << 10
 # A pipeline is worth taking from the first on, and fills a link from the second on.
 _FEWEST_MULTIPROCESSORS, _ENOUGH_MULTIPROCESSORS = 16, 24
 _STEP_ROWS, _DEPTH = 8, 6
@@ -34,14 +39,14 @@ def needs_a_pipeline(
     message: Message, world: int, workspace_bytes: int, multiprocessors: int | None
 ) -> bool:
     """Whether it is the faster two-shot, for a group that may take so many multiprocessors."""
-    if multiprocessors is None or multiprocessors > MULTIPROCESSORS:
-        return False
-    if not suits_a_pipeline(message):
-        return False
-    if message.nbytes <= LONG_BYTES or message.row_bytes < _SHORTEST_ROW_BYTES:
+    suits = suits_a_pipeline(message) and message.row_bytes >= _SHORTEST_PIPELINED_ROW_BYTES
+    if message.nbytes <= LONG_BYTES or not suits:
         return False
     with_room = _multiprocessors_with_room(message, world, workspace_bytes)
-    return with_room >= min(multiprocessors, _FEWEST_MULTIPROCESSORS)
+    if multiprocessors is not None and multiprocessors < _POLLING_MULTIPROCESSORS:
+        return with_room >= min(multiprocessors, _FEWEST_MULTIPROCESSORS)
+    light = message.shard_residual or not message.epilogue
+    return light and message.nbytes >= _PIPELINED_BYTES and with_room >= _FEWEST_MULTIPROCESSORS
 
 
 def why_too_slow(
@@ -51,14 +56,14 @@ def why_too_slow(
     if message.nbytes <= LONG_BYTES:
         return ""
     long = f"the message has {-(-message.nbytes // 1024):,} KiB, and our kernels fill a link only"
-    if not suits_a_pipeline(message) or message.row_bytes < _SHORTEST_ROW_BYTES:
-        return (
-            f"{long} with plain rows of {_SHORTEST_ROW_BYTES >> 10} to {_LONGEST_ROW_BYTES >> 10} "
-            "KiB in whole words"
-        )
-    room = _multiprocessors_with_room(message, world, workspace_bytes)
-    if room < _FEWEST_MULTIPROCESSORS:
+    count = multiprocessors or _POLLING_MULTIPROCESSORS
+    polls = count >= _POLLING_MULTIPROCESSORS
+    shortest = _SHORTEST_POLLED_ROW_BYTES if polls else _SHORTEST_PIPELINED_ROW_BYTES
+    if not suits_a_pipeline(message) or message.row_bytes < shortest:
+        sizes = f"{shortest >> 10} to {_LONGEST_ROW_BYTES >> 10} KiB"
+        return f"{long} with plain rows of {sizes} in whole words"
+    if _multiprocessors_with_room(message, world, workspace_bytes) < _FEWEST_MULTIPROCESSORS:
         return f"{long} with a larger workspace for {world} ranks"
-    if (multiprocessors or _ENOUGH_MULTIPROCESSORS) < _ENOUGH_MULTIPROCESSORS:
+    if count < _ENOUGH_MULTIPROCESSORS:
         return f"{long} from {_ENOUGH_MULTIPROCESSORS} multiprocessors on"
     return ""

@@ -25,7 +25,7 @@ _MOST_IN_AN_ISLAND = 8
 # Exact bits are given up only for a gain that is larger than the estimate's own error.
 _MODEL_MARGIN = 1.2
 _MEASURED_MARGIN = 1.03
-_PIPELINE_REASON = "the message is long for the multiprocessors that the group may take"
+_PIPELINE_REASON = "a pipeline fills the link better for so long a message"
 
 
 @dataclasses.dataclass(frozen=True)

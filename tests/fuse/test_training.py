@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import re
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +19,7 @@ import jax_custom_ar as car
 from jax_custom_ar._fuse._compiled import collectives
 from tests.fuse.models import Style
 from tests.fuse.programs import QUICKLY, compiled, matmuls
-from tests.support.unfused import BF16, F32, assert_close, normal, rms_norm
+from tests.support.unfused import BF16, F32, assert_close, cuda_text, normal, rms_norm
 
 B, T, H, F, LAYERS = 4, 12, 128, 32, 3
 STREAMS = {"whole": P("dp"), "sequence": P("dp", "tp"), "columns": P("dp", None, "tp")}
@@ -242,3 +243,12 @@ def test_the_kernels_run_beside_xlas_collectives(ranks, axes, stream):
     assert_close(got[0], want, 1e-3)
     assert_close(got[1:], got[:-1], 0)
     assert memory(after) <= 1.02 * memory(before)
+
+
+def test_a_lossy_strategy_quantises_no_gradient():
+    model = Model("explicit", "whole")
+    with jax.set_mesh(model.mesh):
+        text = cuda_text(jax.grad(car.fuse(model.loss, strategy="fp8_wire")), *model.arguments())
+    calls = re.findall(r'call = "(\w+)\(.*? by (\w+)"', text)
+    assert {name for name, exchange in calls if exchange == "fp8_wire"} == {"all_reduce_rms_norm"}
+    assert "all_reduce_rows" in dict(calls)

@@ -12,7 +12,8 @@ from tests.support.lowering import custom_calls, lower_for_cuda
 def plan(
     strategy="two_shot", rows=2048, columns=8192, world=8, tuning=None, multicast=False, **more
 ):
-    request = {"pipelines": more.pop("pipelines", True), "rows": rows, "columns": columns}
+    request = {name: more.pop(name, True) for name in ("pipelines", "epilogue")}
+    request |= {"rows": rows, "columns": columns}
     topology = car.Topology(world, "nvswitch", tuning=tuning, multicast=multicast)
     place = Place(topology=topology, **{"multiprocessors": 24} | more)
     return route(Request(strategy, world=world, **request), place)
@@ -34,7 +35,7 @@ def test_a_long_message_on_few_multiprocessors_is_pipelined(strategy, world):
         {"rows": 128},
         {"columns": 8196},
         {"columns": 16384},
-        {"columns": 1024, "rows": 16384},
+        {"columns": 512, "rows": 16384},
         {"pipelines": False},
         {"workspace_bytes": 32 << 20},
         {"world": 16},
@@ -44,6 +45,13 @@ def test_a_long_message_on_few_multiprocessors_is_pipelined(strategy, world):
 def test_anything_else_polls(change):
     chosen = plan(**change)
     assert (chosen.exchange, chosen.multiprocessors) == ("two_shot", 0)
+
+
+def test_with_a_whole_gpu_only_the_longest_light_calls_are_pipelined():
+    whole = {"multiprocessors": 132, "rows": 4096}
+    assert plan(**whole).exchange == "two_shot"
+    assert plan(**whole, epilogue=False).exchange == "pipelined"
+    assert plan(**whole | {"rows": 4095}, epilogue=False).exchange == "two_shot"
 
 
 def test_with_multicast_an_owner_sends_its_results_once():
@@ -57,7 +65,7 @@ def test_with_multicast_an_owner_sends_its_results_once():
     [
         ({}, "pipelined", "projected"),
         ({"multiprocessors": 132}, "two_shot", "projected"),
-        ({"world": 8, "rows": 65536}, "psum", "psum is fastest"),
+        ({"world": 8, "rows": 65536, "epilogue": False}, "psum", "psum is fastest"),
         ({"multiprocessors": 16}, "psum", "from 24 multiprocessors on"),
         ({"columns": 256, "rows": 65536}, "psum", "with plain rows"),
         ({"columns": 8196}, "psum", "in whole words"),

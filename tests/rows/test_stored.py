@@ -46,6 +46,9 @@ def test_the_source_has_the_programs_operations():
         ("16 2 0", "16 2 128", "divides the row"),
         ("16 3 0", "16 2 0", "a result has an element for each row"),
         ("result", "gathered", "go with an all-gather"),
+        ("result", "total", "a total has a float32 for each column"),
+        ("result bfloat16 3 0", "convert float32 2;total float32 4 1", "totals need scratch"),
+        ("result bfloat16 3 0", "convert float32 2" + ";total float32 4 1" * 3, "too many totals"),
         (";result bfloat16 3 0", "", "no result"),
         (
             ";result",

@@ -1,57 +1,16 @@
 """What only `fuse` writes: sums over the rows, and an epilogue between the two halves."""
 
-import dataclasses
-
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from jax_custom_ar._call._call import Call
-from jax_custom_ar._call._collective import Collective
-from jax_custom_ar._call._row_call import RowCall
-from jax_custom_ar._call._row_program import Instruction, RowProgram
-from jax_custom_ar._rules import _row_call
 from jax_custom_ar._rules._dispatch import dispatch
 from tests.support import cases, oracle
 from tests.support.cases import Case
 from tests.support.oracle import BF16, F32
+from tests.support.row_functions import HALVES, collective, with_totals
 from tests.support.unfused import assert_close, rms_norm
-from tests.support.ways import AXIS
-
-HALVES = {
-    "whole": {},
-    "scatter": {"halves": "scatter", "dimension": 1},
-    "rejoins": {"rejoins": True, "dimension": 1, "invariant": True},
-}
-
-
-def program(dtype, gathers):
-    """With z the sum plus an operand: z less its row's largest, and the totals of z and z z."""
-    kind = np.dtype(dtype).name
-    steps = [
-        ("sum", kind),
-        ("input", kind, (), 1),
-        ("add", kind, (0, 1)),
-        ("reduce_max", kind, (2,), 0),
-        ("sub", kind, (2, 3)),
-        ("convert", "float32", (2,)),
-        ("mul", "float32", (5, 5)),
-        ("total", "float32", (5,), 1),
-        ("gathered" if gathers else "result", kind, (4,), 1),
-        ("total", "float32", (6,), 1),
-    ]
-    return RowProgram(tuple(Instruction(*step) for step in steps))
-
-
-def collective(case, form):
-    ranks = Collective.read((AXIS,), case.world, case.strategy)
-    return dataclasses.replace(ranks, **HALVES[form])
-
-
-def with_totals(case, form, x, r):
-    plain = Call.read(x, collective(case, form), None)[0]
-    call = RowCall.after(plain, program(x.dtype, form == "rejoins"))
-    return [*_row_call.bind(call, {"x": x, "in0": r}).values()]
 
 
 def shares(whole, world):

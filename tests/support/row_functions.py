@@ -8,7 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_custom_ar._call._call import Call
+from jax_custom_ar._call._collective import Collective
+from jax_custom_ar._call._row_call import RowCall
+from jax_custom_ar._call._row_program import Instruction, RowProgram
+from jax_custom_ar._rules import _row_call
 from tests.support.oracle import BF16, F16, F32
+from tests.support.ways import AXIS
 
 E4M3 = jnp.float8_e4m3fn
 
@@ -51,6 +57,43 @@ def form_operands(shape, dtype, seed=0):
     rng, by_image = np.random.default_rng(seed), (shape[0], 1, shape[-1])
     floats = (rng.standard_normal(s) for s in (shape, *[shape[-1:]] * 2, by_image, by_image))
     return [*(a.astype(F32).astype(dtype) for a in floats), rng.random(shape) < 0.8]
+
+
+# The forms of a call that has totals, which only `fuse` makes.
+HALVES = {
+    "whole": {},
+    "scatter": {"halves": "scatter", "dimension": 1},
+    "rejoins": {"rejoins": True, "dimension": 1, "invariant": True},
+}
+
+
+def _program_with_totals(dtype, gathers):
+    """With z the sum plus an operand: z less its row's largest, and the totals of z and z z."""
+    kind = np.dtype(dtype).name
+    steps = [
+        ("sum", kind),
+        ("input", kind, (), 1),
+        ("add", kind, (0, 1)),
+        ("reduce_max", kind, (2,), 0),
+        ("sub", kind, (2, 3)),
+        ("convert", "float32", (2,)),
+        ("mul", "float32", (5, 5)),
+        ("total", "float32", (5,), 1),
+        ("gathered" if gathers else "result", kind, (4,), 1),
+        ("total", "float32", (6,), 1),
+    ]
+    return RowProgram(tuple(Instruction(*step) for step in steps))
+
+
+def collective(case, form):
+    ranks = Collective.read((AXIS,), case.world, case.strategy)
+    return dataclasses.replace(ranks, **HALVES[form])
+
+
+def with_totals(case, form, x, r):
+    plain = Call.read(x, collective(case, form), None)[0]
+    call = RowCall.after(plain, _program_with_totals(x.dtype, form == "rejoins"))
+    return [*_row_call.bind(call, {"x": x, "in0": r}).values()]
 
 
 @dataclasses.dataclass(frozen=True)

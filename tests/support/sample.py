@@ -72,14 +72,14 @@ def text_of(case):
     return lowering.lower_for_cuda(case, mesh).as_text()
 
 
-def _on_ranks(world, function, *types):
+def _on_ranks(world, function, *types, topology=None):
     mesh = AbstractMesh((world,), (AXIS,))
     mapped = jax.shard_map(
         function, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False
     )
     whole = NamedSharding(mesh, jax.P())
     arrays = (jax.ShapeDtypeStruct(*one, sharding=whole) for one in types)
-    with car.declare_topology(car.Topology(world, "nvswitch")):
+    with car.declare_topology(topology or car.Topology(world, "nvswitch")):
         return jax.jit(mapped).trace(*arrays).lower(lowering_platforms=("cuda",)).as_text()
 
 
@@ -122,6 +122,17 @@ def row_function_texts():
         ]
         yield _on_ranks(4, functools.partial(call, function, "one_shot"), *types)
     yield _on_ranks(4, halves, ((8, 4096), jnp.bfloat16))
+
+
+def total_texts():
+    """Programs with sums over the rows, by each kind of exchange."""
+    routes = itertools.product(("two_shot", *cases.PIPELINES), row_functions.HALVES)
+    for index, (via, form) in enumerate(routes):
+        case = Case(via, (2, 8)[index % 2], shape=(2, 64, (8192, 4096, 2880)[index // 2 % 3]))
+        share = 64 if form == "whole" else 64 // case.world
+        types = ((shape, jnp.bfloat16) for shape in (case.shape, (2, share, case.shape[-1])))
+        call = functools.partial(row_functions.with_totals, case, form)
+        yield _on_ranks(case.world, call, *types, topology=case.topology)
 
 
 def backward_sources(architecture):
@@ -175,7 +186,7 @@ def matmul_sources(architecture):
 
 @functools.cache
 def _texts():
-    return [*map(text_of, calls()), *other_texts(), *row_function_texts()]
+    return [*map(text_of, calls()), *other_texts(), *row_function_texts(), *total_texts()]
 
 
 @functools.cache

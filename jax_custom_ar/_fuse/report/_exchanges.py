@@ -71,7 +71,8 @@ def _answered_call(c: Collective, axes: Axes, finding: Finding | None, strategy:
     if finding and (rejoins or (c.operation == "all-gather" and size == finding.summed)):
         halves, size = finding.halves, finding.summed
     has_norm = bool(finding and finding.steps[1:])
-    ranks = ranks if has_norm and halves == "both" and not rejoins else ranks.lossless()
+    named = has_norm and finding is not None and "row program" not in finding.steps
+    ranks = ranks if named and halves == "both" and not rejoins else ranks.lossless()
     request = dataclasses.replace(
         _bare_request(c, halves, has_norm),
         shard_residual=rejoins or halves != "both",
