@@ -23,7 +23,7 @@ from jax_custom_ar._measure.workloads import Arrays, Workload, fused, unfused
 
 _ALL_REDUCES = ("sum", "norm")
 _HALVES = ("reduce_scatter", "reduce_scatter_rms_norm", "all_gather", "rms_norm_all_gather")
-_MOST_CALLS, _FEWEST_CALLS, _CHAIN_BYTES = 32, 4, 64 << 20
+_MOST_CALLS, _FEWEST_CALLS, _CHAIN_BYTES = 32, 4, 1 << 30
 # Of a loop around a pytree's calls, or the host's work on its buffers would set the pace.
 _LEAF_TRIPS = 8
 # A plain sum is cut into rows of any power of two from this many values on.

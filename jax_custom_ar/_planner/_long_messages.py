@@ -50,7 +50,7 @@ def needs_a_pipeline(
 
 
 def why_too_slow(
-    message: Message, world: int, workspace_bytes: int, multiprocessors: int | None
+    message: Message, world: int, workspace_bytes: int, multiprocessors: int | None, linked: bool
 ) -> str:
     """Why the cost model, which counts only the link, does not hold for this message."""
     if message.nbytes <= LONG_BYTES:
@@ -64,6 +64,8 @@ def why_too_slow(
         return f"{long} with plain rows of {sizes} in whole words"
     if _multiprocessors_with_room(message, world, workspace_bytes) < _FEWEST_MULTIPROCESSORS:
         return f"{long} with a larger workspace for {world} ranks"
-    if count < _ENOUGH_MULTIPROCESSORS:
-        return f"{long} from {_ENOUGH_MULTIPROCESSORS} multiprocessors on"
+    # Ranks on one GPU have no link to fill, and XLA's collectives share that GPU too.
+    enough = _ENOUGH_MULTIPROCESSORS if linked else _FEWEST_MULTIPROCESSORS
+    if count < enough:
+        return f"{long} from {enough} multiprocessors on"
     return ""

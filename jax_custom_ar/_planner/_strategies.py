@@ -178,7 +178,8 @@ def _auto(topology: Topology, request: Request) -> Choice:
     lossless = _usable((e for e in EXCHANGES.values() if e.bits != "lossy"), topology, request)
     lossless.sort(key=lambda exchange: not exchange.exact)
     tuned = _tuned(lossless, topology)
-    too_slow = _long_messages.why_too_slow(request, *_room(topology, request))
+    linked = topology.link != "shared_gpu"
+    too_slow = _long_messages.why_too_slow(request, *_room(topology, request), linked)
     # A table times all-reduces. It shows a long one to gain only if it has XLA's time too.
     proves = (PSUM in tuned and not request.shard_residual) or request.nbytes <= LONG_BYTES
     if any(exchange.ours for exchange in tuned) and proves:

@@ -208,7 +208,7 @@ def test_every_buffer_is_checked(ranks, name, side, role, change):
         ("scatter", {"tiles": "swizzled_8x4"}, "tiles does not suit quant"),
         ("scatter", {"tiles": "packed"}, "packed scales need power_of_two"),
         ("scatter", {"min_scale": 2.0}, "min_scale must be 0 to 1"),
-        ("norm", {"version": 2, "run_rows": 1}, "run_rows goes with shard_residual"),
+        ("sum", {"version": 2, "run_rows": 1}, "run_rows goes with shard_residual"),
         ("nvfp4", {"version": 2, "power_of_two": 1}, "go with a dynamic quantiser"),
         ("gather", {"subtract_mean": 1}, "a plain sum takes no option"),
         ("backward", {"subtract_mean": 1}, "a plain RMSNorm"),

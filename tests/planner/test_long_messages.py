@@ -12,9 +12,10 @@ from tests.support.lowering import custom_calls, lower_for_cuda
 def plan(
     strategy="two_shot", rows=2048, columns=8192, world=8, tuning=None, multicast=False, **more
 ):
+    link = more.pop("link", "nvswitch")
     request = {name: more.pop(name, True) for name in ("pipelines", "epilogue")}
     request |= {"rows": rows, "columns": columns}
-    topology = car.Topology(world, "nvswitch", tuning=tuning, multicast=multicast)
+    topology = car.Topology(world, link, tuning=tuning, multicast=multicast)
     place = Place(topology=topology, **{"multiprocessors": 24} | more)
     return route(Request(strategy, world=world, **request), place)
 
@@ -67,6 +68,8 @@ def test_with_multicast_an_owner_sends_its_results_once():
         ({"multiprocessors": 132}, "two_shot", "projected"),
         ({"world": 8, "rows": 65536, "epilogue": False}, "psum", "psum is fastest"),
         ({"multiprocessors": 16}, "psum", "from 24 multiprocessors on"),
+        ({"multiprocessors": 16, "link": "shared_gpu"}, "pipelined", "projected"),
+        ({"multiprocessors": 9, "link": "shared_gpu"}, "psum", "from 16 multiprocessors on"),
         ({"columns": 256, "rows": 65536}, "psum", "with plain rows"),
         ({"columns": 8196}, "psum", "in whole words"),
         ({"pipelines": False}, "psum", "with plain rows"),
