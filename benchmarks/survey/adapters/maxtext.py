@@ -41,6 +41,8 @@ _SIZES = dict(base_emb_dim=HIDDEN, base_mlp_dim=MLP, base_num_decoder_layers=LAY
 _SIZES |= dict(base_num_query_heads=8, base_num_kv_heads=4, head_dim=32, vocab_size=VOCAB)
 _SIZES |= dict(per_device_batch_size=1, max_target_length=CONTEXT, max_prefill_predict_length=8)
 _SIZES |= dict(ici_tensor_parallelism=DEVICES, ici_fsdp_parallelism=1)
+# Llama 3.2 1B's depth, so that the embedding and the head have their true share of the bytes.
+_LLAMA_LAYERS = 16
 _DECODERS: dict[str, dict[str, Any]] = {
     "llama2": {},
     "gemma2": dict(use_post_attn_norm=True, use_post_ffw_norm=True, sliding_window_size=8),
@@ -98,6 +100,7 @@ def forward(checkout: Path, decoder: str) -> Program:
 def train(checkout: Path, decoder: str, axis: str = "tensor") -> Program:
     """The trainer's own loss, with FSDP beside `axis`. "tensor_sequence" also splits rows."""
     settings: dict[str, Any] = dict(weight_dtype="float32", max_target_length=LENGTH)
+    settings |= dict(base_num_decoder_layers=_LLAMA_LAYERS)
     settings |= dict(per_device_batch_size=ROWS // DEVICES, ici_fsdp_parallelism=FSDP)
     settings |= {"ici_tensor_parallelism": 1, f"ici_{axis}_parallelism": TENSOR}
     config, model, weights = _model(checkout, decoder, **settings)
