@@ -146,7 +146,7 @@ def with_own_rows(x, axis):
 )
 def test_auto_is_xlas_own_collective_over_pcie_and_off_gpus(call, collectives):
     fn = on_mesh(lambda x: call(x, AXIS), check_vma=False)
-    long, short = (jax.ShapeDtypeStruct((4, rows, 4096), BF16) for rows in (4096, 8))
+    long, short = (jax.ShapeDtypeStruct((4, rows, 4096), BF16) for rows in (1024, 8))
     assert not any(name.startswith("xla_") for x in (long, short) for name in cuda_calls(fn, x))
     with car.declare_topology(car.Topology(4, "pcie")):
         assert [name[4:] for name in cuda_calls(fn, long) if name.startswith("xla_")] == collectives
