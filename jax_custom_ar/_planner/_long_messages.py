@@ -32,7 +32,7 @@ def _multiprocessors_with_room(message: Message, world: int, workspace_bytes: in
     gathered = -(-message.gathered_row_bytes // message.row_bytes) if message.shard_residual else 1
     reads = (message.halves != "gather") + gathered * (message.halves != "scatter")
     rounds = 4 * max(1, _STEP_ROWS // world) + -(-_DEPTH // world)
-    return room // (rounds * (world - 1) * reads * _LONGEST_ROW_BYTES)
+    return room // (rounds * (world - 1) * max(reads, 1) * _LONGEST_ROW_BYTES)
 
 
 def needs_a_pipeline(

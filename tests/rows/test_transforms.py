@@ -130,9 +130,10 @@ def test_a_batch_is_one_call(call, name):
     assert "stablehlo.while" not in cuda_text(fn, X, R, G)
 
 
-def test_auto_leaves_many_short_rows_and_their_function_to_xla():
+def test_auto_sums_many_short_rows_and_leaves_their_function_to_xla():
     fn = on_mesh(lambda x: car.all_reduce(x, AXIS, then=rms))
-    assert cuda_calls(fn, jax.ShapeDtypeStruct((4, 1 << 16, 128), BF16)) == ["xla_all_reduce"]
+    x = jax.ShapeDtypeStruct((4, 1 << 16, 128), BF16)
+    assert cuda_calls(fn, x) == ["all_reduce"] and "row_program" not in cuda_text(fn, x)
 
 
 def test_one_program_serves_every_batch_and_holds_no_array():

@@ -26,7 +26,7 @@ def test_steps_differ_by_parameters_types_and_constants_and_not_by_trace():
     def steps(factor=2, dtype=jnp.float32, **options):
         x = jnp.ones((4, 4), dtype)
         jaxpr = jax.make_jaxpr(lambda x: jnp.dot(x, x, **options) * factor)(x)
-        return key(from_jaxpr(jaxpr, training=False).steps)
+        return key(from_jaxpr(jaxpr).steps)
 
     assert steps() == steps()
     assert len({steps(), steps(3), steps(dtype=jnp.bfloat16), steps(precision="highest")}) == 4
