@@ -94,6 +94,8 @@ def sanitizer_job(tool):
     wrapper += ("--report-api-errors", "no")
     # The tool crashes, under plain JAX too, if it follows the assemblers that XLA starts.
     wrapper += ("--target-processes", "application-only")
+    # On a busy machine, Python takes more than the tool's ten seconds to reach CUDA.
+    wrapper += ("--launch-timeout", "120")
     # XLA's autotuner compares buffers that it has not fully written, which initcheck reports.
     flags = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_autotune_level=0".strip()
     if tool == "initcheck":
