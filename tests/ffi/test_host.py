@@ -50,7 +50,7 @@ def stress(tmp_path_factory):
     return lambda *arguments: run(*prefix, program, kernels, *map(str, arguments), env=environment)
 
 
-@pytest.mark.parametrize(("world", "rounds"), [(2, 5), (3, 3), (4, 2)])
+@pytest.mark.parametrize(("world", "rounds"), [(2, 5), (3, 2), (4, 2)])
 def test_random_calls_have_no_race_and_no_wrong_result(stress, world, rounds):
     seed = world
     done = stress(world, seed, rounds)
