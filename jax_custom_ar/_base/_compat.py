@@ -28,6 +28,7 @@ from jax._src.interpreters import mlir as _mlir
 from jax._src.interpreters import partial_eval as _partial_eval
 from jax._src.lib import xla_client as _xla_client
 from jax._src.state import discharge as _discharge
+from jax.extend.core import ClosedJaxpr
 
 # The attributes with which a program asks XLA for another stream.
 OTHER_STREAMS = frozenset(("_xla_stream_annotation", "_collectives_group"))
@@ -138,7 +139,7 @@ def differentiate_as(primitive: Any, jaxpr_of: Callable[[dict[str, Any]], Any]) 
 def with_results(closed: Any, results: Sequence[Any]) -> Any:
     jaxpr = closed.jaxpr
     own = jaxpr.replace(outvars=[*results], debug_info=jaxpr.debug_info.with_unknown_names())
-    return _core.ClosedJaxpr(own, closed.consts)
+    return ClosedJaxpr(own, closed.consts)
 
 
 def transpose_jaxpr(closed: Any, args: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
