@@ -6,7 +6,7 @@ include(ffi/sources.cmake)
 find_in_package(CUDA_HEADER nvidia cu13/include/cuda.h)
 cmake_path(GET CUDA_HEADER PARENT_PATH CUDA_INCLUDE_DIR)
 
-add_library(launches STATIC ${LAUNCH_SOURCES} ffi/host/runtime_cuda.cc)
+add_library(launches STATIC ${LAUNCH_SOURCES} ffi/host/runtime_cuda.cc ffi/host/runtime_cublas.cc)
 target_include_directories(launches PUBLIC ffi)
 target_include_directories(launches SYSTEM PUBLIC "${CUDA_INCLUDE_DIR}")
 target_link_libraries(launches PUBLIC ${CMAKE_DL_LIBS})

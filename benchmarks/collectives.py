@@ -24,6 +24,8 @@ from jax_custom_ar._measure.workloads import Arrays, Workload, fused, unfused
 _ALL_REDUCES = ("sum", "norm")
 _HALVES = ("reduce_scatter", "reduce_scatter_rms_norm", "all_gather", "rms_norm_all_gather")
 _MOST_CALLS, _FEWEST_CALLS, _CHAIN_BYTES = 32, 4, 1 << 30
+# A sample also holds the host's wait for its last run, which is spread over so many.
+_RUNS = 16
 # Of a loop around a pytree's calls, or the host's work on its buffers would set the pace.
 _LEAF_TRIPS = 8
 # A plain sum is cut into rows of any power of two from this many values on.
@@ -73,7 +75,8 @@ def _in_a_row(
         return *start, ranks.put(np.zeros((ranks.world, *shown.shape[1:]), shown.dtype))
 
     units = calls * (_LEAF_TRIPS if is_pytree else 1)
-    return Program(mapped, None, units, state=state, shown=lambda s: s[2], tolerance=0.02, **how)
+    how |= {"tolerance": 0.02, "runs": 1 if site.options.tiny else _RUNS}
+    return Program(mapped, None, units, state=state, shown=lambda s: s[2], **how)
 
 
 def _against_nccl(strategy: str, case: Case, site: Site) -> Contenders:

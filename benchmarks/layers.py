@@ -1,8 +1,10 @@
 """One rank's share of a layer, with the GPU to itself as on a node. Attention is left out."""
 
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +25,7 @@ Layer = dict[str, Array]
 Joint = Callable[[Array, Array, Array, Array, Array], tuple[Array, Array]]
 # The weights of so many decode layers do not fit the L2 cache.
 _DECODE_LAYERS, _DECODE_TRIPS, _LONG_LAYERS = 8, 24, 2
-_NO_LINK, _IN_TURN = "no link", "the calls in turn"
+_NO_LINK, _IN_TURN, _OVERLAPPED = "no link", "the calls in turn", "fuse"
 
 
 @functools.lru_cache(maxsize=1)
@@ -57,7 +59,7 @@ def _through(joint: Joint, layers: list[Layer], state: Any) -> Any:
     qkv, residual = state
     for w, after in zip(layers, [*layers[1:], layers[0]], strict=True):
         heads, width = jnp.tanh(qkv), len(w["out"])
-        mixed = heads[:, :width] + heads[:, -width:]
+        mixed = heads[:, :width] + heads[::-1, -width:]  # Attention needs all rows.
         both, residual = joint(mixed, w["out"], residual, w["first"], w["up"])
         gate, up = jnp.split(both, 2, -1)
         inner = jnp.tanh(jax.nn.silu(gate) * up + 0.5)
@@ -176,31 +178,39 @@ _scaled.defvjp(lambda f, _, x: (f * x, None), lambda _, b, __, gradient: (b * gr
 
 def _long(case: Case, site: Site) -> Contenders:
     def joint(name: str, a: Array, w: Array, residual: Array, weight: Array, then: Array) -> Any:
-        if name == _IN_TURN:
-            y, residual = _exchange(a @ w, residual, weight, "two_shot")
-            return car.fan_out(y, AXIS, strategy="two_shot") @ then, residual
-        residual += lax.psum(_scaled(case.world, 1, a @ w), AXIS)
+        world = case.world if name == _NO_LINK else 1
+        residual += lax.psum(_scaled(world, 1, a @ w) if world > 1 else a @ w, AXIS)
         y = xla_rms_norm(residual, weight, residual.dtype)
-        return _scaled(1, case.world, y) @ then, residual
+        return (_scaled(1, world, y) if world > 1 else y) @ then, residual
 
     def run(name: str, layers: list[Layer], qkv: Array, residual: Array) -> Any:
         def own(a: Array) -> Array:
             return lax.pcast(a, AXIS, to="varying")
 
-        def forward(layers: list[Layer], qkv: Array) -> Array:
-            return _through(functools.partial(joint, name), layers, (qkv, residual))[1]
+        def forward(layers: list[Layer], qkv: Array) -> Any:
+            return _through(functools.partial(joint, name), layers, (qkv, residual))[::-1]
+
+        def step(layers: list[Layer], qkv: Array) -> Any:
+            if case.pattern == "prefill":
+                return forward(layers, qkv)
+            results, backward = jax.vjp(forward, layers, qkv)
+            return backward(results)[::-1]
 
         layers = [{k: own(a) if a.ndim == 2 else a for k, a in w.items()} for w in layers]
-        if case.pattern == "prefill":
-            return forward(layers, own(qkv))
+        with mock.patch.dict(
+            os.environ, {"JAX_CUSTOM_AR_OVERLAP": "0"} if name == _IN_TURN else {}
+        ):
+            results = (step if name == _NO_LINK else car.fuse(step, strategy="two_shot"))(
+                layers, own(qkv)
+            )
         # XLA's sum over the one device only changes the type.
-        return lax.psum(jax.vjp(forward, layers, own(qkv))[1](residual)[::-1], AXIS)
+        return lax.psum(results, AXIS)
 
     layers = _weights(case.columns, case.world, _LONG_LAYERS)
     rows = _equal_rows(0, case.rows, layers[0]["qkv"].shape[1]), _equal_rows(1, *case[2:4])
     steps = {
         name: _on_the_rank(site, functools.partial(run, name), True)
-        for name in (_NO_LINK, _IN_TURN)
+        for name in (_NO_LINK, _IN_TURN, _OVERLAPPED)
     }
     return {
         name: Program(

@@ -9,7 +9,8 @@ set(LAUNCH_SOURCES exchanges.cc group.cc kernels.cc launch.cc matmul.cc row_prog
                    row_source.cc shapes.cc)
 list(TRANSFORM LAUNCH_SOURCES PREPEND "${FFI_DIR}/host/")
 file(GLOB MODULE_SOURCES CONFIGURE_DEPENDS "${FFI_DIR}/binding/*.cc")
-list(APPEND MODULE_SOURCES "${FFI_DIR}/host/call_site.cc" "${FFI_DIR}/host/registry.cc")
+list(APPEND MODULE_SOURCES "${FFI_DIR}/host/call_site.cc" "${FFI_DIR}/host/registry.cc"
+     "${FFI_DIR}/host/side_stream.cc")
 
 # The kernels' headers go inside the module, so that they always suit its host code.
 file(GLOB_RECURSE KERNEL_HEADERS CONFIGURE_DEPENDS RELATIVE "${FFI_DIR}"

@@ -16,6 +16,8 @@ from jax_custom_ar._api._start_and_finish import (
     all_reduce_finish,
     all_reduce_rms_norm_finish,
     all_reduce_start,
+    finish,
+    start,
 )
 from jax_custom_ar._api._straight_through import straight_through
 from jax_custom_ar._base._errors import CollectiveError, FallbackWarning, NothingFusedWarning
@@ -64,6 +66,7 @@ __all__ = [
     "declare_topology",
     "explain",
     "fan_out",
+    "finish",
     "fuse",
     "join_rows",
     "layer_norm",
@@ -76,5 +79,6 @@ __all__ = [
     "row_parallel",
     "sharded_rms_norm",
     "split_rows",
+    "start",
     "straight_through",
 ]

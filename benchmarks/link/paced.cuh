@@ -69,7 +69,7 @@ class Paced {
 
   // Where the word that rank 0 puts at `offset` in `peer`'s buffer would arrive from `peer`.
   CAR_DEVICE uint32_t mirrored(const Peers& peers, uint32_t offset, uint32_t peer) const {
-    const bool by_sender = kSpec.one_shot || kSpec.paired || offset < peers.area_bytes;
+    const bool by_sender = kSpec.one_shot || offset < peers.area_bytes;
     if (by_sender) return offset + peer * K * kSegmentBytes;
     // Of W slots in a row, each rank owns one.
     const uint32_t place = (offset - peers.area_bytes) / gathered_bytes % kWorld;

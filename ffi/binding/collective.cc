@@ -20,7 +20,6 @@ Collective::Collective(AttributeReader& read, Roles& roles) {
   run_rows_ = read.integer({.name = "run_rows", .otherwise = 0, .most = INT32_MAX});
   multiprocessors_ = read.integer({.name = "multiprocessors", .otherwise = 0, .most = kMaxBlocks});
   partition_ = roles.operand("partition");
-  ticket_ = starts() ? roles.result("ticket") : roles.operand("ticket");
 }
 
 void Collective::check() const {
@@ -37,7 +36,6 @@ void Collective::check() const {
   require(exchange.sharded || !run_rows_, "run_rows goes with shard_residual");
   require(bool(partition_) == (world > 1 && plan_.ranks == 1),
           "partition goes with a mesh's ranks");
-  require(bool(ticket_) == exchange.paired, "ticket goes with the exchanges start and finish");
 }
 
 void Collective::bind(const Buffers& buffers, Call& call) const {
@@ -51,9 +49,6 @@ void Collective::bind(const Buffers& buffers, Call& call) const {
     require(call.columns && call.elements / call.columns % turn == 0,
             "the ranks must have equal shares of the rows, in whole runs");
   }
-  require(!ticket_ || (call.columns && call.spec.source == SourceKind::kPlain),
-          "a start or a finish takes plain rows");
-  call.params.ticket = buffers.tensor(ticket_, Element::kUint32, 1);
   call.spec.world = plan_.world;
   if (second_island_) call.params.islands = islands_of(plan_.world, second_island_);
   call.params.peers.partition =

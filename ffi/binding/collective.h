@@ -14,7 +14,6 @@ class Collective {
   void bind(const Buffers& buffers, Call& call) const;
 
   const Plan& plan() const { return plan_; }
-  bool starts() const { return plan_.exchange->name == "start"; }
   Halves halves() const { return halves_; }
 
  private:
@@ -23,7 +22,7 @@ class Collective {
   Halves halves_;
   uint32_t run_rows_;    // 0 is a rank's whole share
   int multiprocessors_;  // 0 is all that the group may take
-  Role partition_, ticket_;
+  Role partition_;
 };
 
 }  // namespace car::binding

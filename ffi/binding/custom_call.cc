@@ -4,25 +4,29 @@ namespace car::binding {
 
 CustomCall::CustomCall(AttributeReader& read, Roles&& roles)
     : collective_(read, roles),
-      program_(read.text({.name = "program", .otherwise = ""})),
+      windows_(read),
       description_(read.text({.name = "call", .otherwise = "an unnamed call"})),
       operands_(roles.operands()),
       buffers_(roles.buffers()) {
-  if (!program_.empty()) description_ += " in " + program_;
+  const std::string program = read.text({.name = "program", .otherwise = ""});
+  if (!program.empty()) description_ += " in " + program;
   const std::string sizes = read.text({.name = "leaves", .otherwise = ""});
   if (sizes.empty()) {
     source_.emplace(read, roles);
-    const std::string text =
-        collective_.starts() ? "" : read.text({.name = "row_program", .otherwise = ""});
+    const std::string text = read.text({.name = "row_program", .otherwise = ""});
     if (!text.empty()) {
       row_program_.emplace(read, roles, text, source_->columns());
     } else {
-      if (!collective_.starts()) epilogue_.emplace(read, roles, source_->columns());
+      epilogue_.emplace(read, roles, source_->columns());
       matmuls_.emplace(read, roles);
     }
   } else {
     leaves_.emplace(read, roles, sizes);
   }
+  // No kernel reads these. They order the call, and give results what lies outside their windows.
+  roles.operand("ticket");
+  roles.result("ticket");
+  for (int i = 0; i < kMaxProgramResults; ++i) roles.operand("rest" + std::to_string(i));
   // These come first, since a misspelt name would otherwise show as a default that does not suit.
   read.require_all_read();
   roles.require_all_claimed();
@@ -36,11 +40,12 @@ CustomCall::CustomCall(AttributeReader& read, Roles&& roles)
   identity_ = read.identity();
 }
 
-Call CustomCall::bind(std::span<const Buffer> given, size_t operands) const {
+Call CustomCall::bind(std::span<Buffer> given, size_t operands) const {
   require(operands == operands_ && given.size() == buffers_,
           "the call's buffers are not those that its attributes list");
+  windows_.narrow(given);
   const Buffers buffers(given, plan().ranks);
-  Call call{.identity = identity_, .program = program_};
+  Call call{.identity = identity_};
   if (leaves_) leaves_->options().bind(call);
   if (epilogue_) epilogue_->options().bind(call);
   if (source_) source_->bind(buffers, call, shares());

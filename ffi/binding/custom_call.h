@@ -11,6 +11,7 @@
 #include "binding/migration.h"
 #include "binding/program.h"
 #include "binding/source.h"
+#include "binding/windows.h"
 
 namespace car::binding {
 
@@ -22,7 +23,7 @@ class CustomCall {
       : CustomCall(AttributeReader(migrated(std::move(attributes)))) {}
 
   // `buffers` are the operands, then the results. The group's part of `peers` is left unset.
-  Call bind(std::span<const Buffer> buffers, size_t operands) const;
+  Call bind(std::span<Buffer> buffers, size_t operands) const;
 
   const Plan& plan() const { return collective_.plan(); }
   const std::string& description() const { return description_; }
@@ -34,12 +35,13 @@ class CustomCall {
   int shares() const { return collective_.halves() == Halves::kGather ? plan().world : 1; }
 
   Collective collective_;
+  Windows windows_;
   std::optional<Leaves> leaves_;  // or else the next four
   std::optional<Source> source_;
-  std::optional<Epilogue> epilogue_;  // which a start lacks
+  std::optional<Epilogue> epilogue_;
   std::optional<Matmuls> matmuls_;
   std::optional<Program> row_program_;  // in the place of those two
-  std::string program_, description_;
+  std::string description_;
   size_t operands_, buffers_;
   uint64_t identity_;
 };

@@ -10,6 +10,15 @@ struct Handlers {
 
 Handlers handlers();
 
+// Of the same call on the side stream, with the same type of site, and of the wait for it. The last
+// operand and the last result of each are tickets, which nothing reads or writes.
+Handlers start_handlers();
+Handlers finish_handlers();
+
+// Of a matmul that leaves the side stream some multiprocessors. It has tickets too, and only
+// `execute`.
+Handlers product_handlers();
+
 // Of the custom call that is a barrier for a process's devices. It has no `initialize`.
 Handlers barrier_handlers();
 

@@ -35,7 +35,7 @@ void Matmuls::check(const Role& x, const Exchange& exchange) const {
   require(bool(a_) == x.is_result && bool(w_) == x.is_result, "a and w go with the result x");
   require(a_ || next_.empty(), "next_weight goes with a and w");
   require(!a_ || x.stacked || !a_.stacked, "a matmul that differs between ranks cannot be single");
-  require(!a_ || !(exchange.sharded || exchange.paired), "this exchange takes no matmuls");
+  require(!a_ || !exchange.sharded, "this exchange takes no matmuls");
 }
 
 void Matmuls::bind(const Buffers& buffers, Call& call) const {

@@ -24,8 +24,15 @@ namespace {
 
 nb::dict capsules(std::initializer_list<std::pair<const char*, void*>> pointers) {
   nb::dict named;
-  for (auto [name, pointer] : pointers) named[name] = nb::capsule(pointer);
+  for (auto [name, pointer] : pointers) {
+    if (pointer) named[name] = nb::capsule(pointer);
+  }
   return named;
+}
+
+nb::dict stages(const Handlers& h) {
+  return capsules(
+      {{"instantiate", h.instantiate}, {"initialize", h.initialize}, {"execute", h.execute}});
 }
 
 Group* make_group(uintptr_t base, uint32_t world, uint32_t size, int multiprocessors, bool clusters,
@@ -49,13 +56,14 @@ void open(Group& group, const std::string& key,
 std::vector<std::string> sources_of(binding::Attributes attributes,
                                     const std::vector<std::pair<int, int64_t>>& types,
                                     size_t operands, int architecture, int multiprocessors,
-                                    uint32_t workspace_bytes) {
+                                    uint32_t workspace_bytes, bool aside) {
   std::vector<binding::Buffer> buffers;
   for (auto [element, count] : types) {
     buffers.push_back({binding::kNowhere, binding::Element(element), count});
   }
   const runtime::Device device{architecture, multiprocessors, architecture >= 90};
-  return binding::sources_of(std::move(attributes), buffers, operands, device, workspace_bytes);
+  return binding::sources_of(std::move(attributes), buffers, operands, aside, device,
+                             workspace_bytes);
 }
 
 std::vector<std::string> proof_sources(int world, bool stacked, const std::string& exchange,
@@ -90,21 +98,18 @@ NB_MODULE(_ffi, m) {
   m.def("headers", kernel_headers);
   m.def("use_compiler", binding::use_compiler);
   m.def("use_program_check", binding::use_program_check);
-  m.def("sources_of", sources_of);
+  m.def("sources_of", sources_of, "attributes"_a, "buffers"_a, "operands"_a, "architecture"_a,
+        "multiprocessors"_a, "workspace_bytes"_a, "aside"_a = false);
   m.def("proof_sources", proof_sources);
-  m.def("handlers", [] {
-    const Handlers h = handlers();
-    return capsules(
-        {{"instantiate", h.instantiate}, {"initialize", h.initialize}, {"execute", h.execute}});
-  });
+  m.def("handlers", [] { return stages(handlers()); });
+  m.def("start_handlers", [] { return stages(start_handlers()); });
+  m.def("finish_handlers", [] { return stages(finish_handlers()); });
+  m.def("product_handlers", [] { return stages(product_handlers()); });
   m.def("site_type", [] {
     const Handlers h = handlers();
     return capsules({{"type_id", h.site_type_id}, {"type_info", h.site_type_info}});
   });
-  m.def("barrier_handlers", [] {
-    const Handlers h = barrier_handlers();
-    return capsules({{"instantiate", h.instantiate}, {"execute", h.execute}});
-  });
+  m.def("barrier_handlers", [] { return stages(barrier_handlers()); });
   m.def("barrier_type", [] {
     const Handlers h = barrier_handlers();
     return capsules({{"type_id", h.site_type_id}, {"type_info", h.site_type_info}});
@@ -126,7 +131,7 @@ NB_MODULE(_ffi, m) {
       .def("start_proof", &Group::start_proof, may_block)
       .def("finish_proof", &Group::finish_proof, may_block)
       .def("epoch", &Group::epoch, may_block)
-      .def("pairs", &Group::pairs, may_block)
+      .def("calls_aside", &Group::calls_aside, may_block)
       .def("failure", &Group::failure, may_block)
       .def("open", car::open)
       .def("prefer", [](const Group& group) { registry::prefer(&group); })
@@ -137,5 +142,7 @@ NB_MODULE(_ffi, m) {
       .def("enter_run", &Group::enter_run)
       .def_prop_ro("handled_calls", [](const Group& group) { return group.handled_calls.load(); })
       .def_prop_ro("recorded_calls", [](const Group& group) { return group.recorded_calls.load(); })
+      .def_prop_ro("overlapped_calls",
+                   [](const Group& group) { return group.overlapped_calls.load(); })
       .def_prop_ro("reported", &Group::reported);
 }

@@ -11,7 +11,7 @@ namespace car::binding {
 // Of each buffer, only the type matters. A rank has the whole GPU, and the ranks of a launch share
 // it.
 std::vector<std::string> sources_of(Attributes attributes, std::vector<Buffer> buffers,
-                                    size_t operands, const runtime::Device& device,
+                                    size_t operands, bool aside, const runtime::Device& device,
                                     uint32_t workspace_bytes);
 
 }  // namespace car::binding

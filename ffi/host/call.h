@@ -37,9 +37,9 @@ struct Call {
   int64_t columns = 0;      // 0 for a flat array, which is cut into rows wherever suits the kernel
   int ranks = 1;            // in this launch
   int multiprocessors = 0;  // its budget, or 0 for all that its group may take
+  bool aside = false;       // it runs on the side stream, and on that channel
   int scratch_rows = 0;
-  uint64_t identity = 0;     // whatever else ranks must agree on, such as the shape
-  std::string_view program;  // tells the call's program from others
+  uint64_t identity = 0;  // whatever else ranks must agree on, such as the shape
   // With several arrays, `elements` and `columns` are unused. So are tensors in `params`.
   std::vector<Leaf> leaves;
   uint32_t leaf_rows = 0;                         // of each, for a norm

@@ -91,6 +91,14 @@ Launch CallSite::launch_on(int ordinal, const registry::Member& member, Call cal
   limits.matmul_multiprocessors = device.matmuls ? device.multiprocessors : 0;
   if (member.group) member.group->address(call.params.peers, member.rank, *plan_.exchange);
   call.params.peers.expected_partition = member.partition;
+  if (call.aside) {
+    try {
+      return Launch(call, limits);
+    } catch (const std::invalid_argument&) {
+      // It was planned for a larger workspace, and the first channel has more room.
+      call.aside = false;
+    }
+  }
   return Launch(std::move(call), limits);
 }
 
@@ -155,7 +163,8 @@ void CallSite::barrier(int ordinal, int64_t run_id) {
   refusal.throw_if_covers(run_id);
 }
 
-void CallSite::execute(int ordinal, int64_t run_id, Call call, void* stream) {
+void CallSite::execute(int ordinal, int64_t run_id, Call call, void* stream,
+                       const SideStream::Pair* pair) {
   Attachment attached = attachment(ordinal, run_id);
   // The CPU, on which the tests also run this, has no stage before this one.
   if (!attached.loaded) {
@@ -177,17 +186,21 @@ void CallSite::execute(int ordinal, int64_t run_id, Call call, void* stream) {
     attached.recorded = true;
     note(attached);
   }
-  if (attached.launched) return launch.run(stream);
+  auto run = [&] {
+    if (!launch.aside()) return launch.run(stream);
+    group->overlapped_calls +=
+        SideStream::of(ordinal).start(stream, *pair, [&](void* side) { launch.run(side); });
+  };
+  if (attached.launched) return run();
 
   // A program's first run loads modules and allocates, and the driver can make that wait for any
   // running kernel of the process. So no rank spins until all are about to launch, and none goes on
   // until all have.
   auto refused = [&] { return refusal.covers(run_id); };
   group->name_call(launch.fingerprint(), description_);
-  if (plan_.exchange->paired) group->name_call(launch.pair_fingerprint(), description_);
   group->barrier(rank, refused);
   refusal.throw_if_covers(run_id);
-  launch.run(stream);
+  run();
   group->barrier(rank, refused);
   attached.launched = true;
   note(attached);

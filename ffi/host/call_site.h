@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "host/registry.h"
+#include "host/side_stream.h"
 
 namespace car {
 
@@ -31,8 +32,9 @@ class CallSite {
   // Holds this device's thread until the process's other ranks have come as far in the run.
   void barrier(int ordinal, int64_t run_id);
 
-  // Launches the call, or records it if the stream is being captured.
-  void execute(int ordinal, int64_t run_id, Call call, void* stream);
+  // Launches the call, or records it if the stream is being captured. A start has a `pair`.
+  void execute(int ordinal, int64_t run_id, Call call, void* stream,
+               const SideStream::Pair* pair = nullptr);
 
  private:
   struct Attachment {

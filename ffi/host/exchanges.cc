@@ -36,9 +36,6 @@ constexpr Exchange kExchanges[] = {
     {.name = "fp8_wire", .algorithm = {"sharded_fp8", "ShardedFp8"},
      .sharded = true, .owners = true, .fp8_wire = true, .room = {.rows = 1, .records = 1}},
     {.name = "squares", .squares = true, .leaves = true, .room = {.rows_per_rank = 1}},
-    {.name = "start", .paired = true, .room = {.rows_per_rank = 1}},
-    {.name = "finish", .algorithm = {"start_and_finish", "Finish"},
-     .paired = true, .room = {.rows_per_rank = 1}},
     // clang-format on
 };
 

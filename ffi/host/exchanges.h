@@ -30,7 +30,6 @@ struct Exchange {
   bool fp8_wire = false;        // rows travel as FP8 packets
   bool low_latency = false;     // it has kernels for a few rows, which get thinner blocks
   bool squares = false;         // a slot is a row of a leaf, and only its sum of squares travels
-  bool paired = false;          // it is a start or a finish, on the channel of those
   bool gradients = false;       // it can carry a norm's backward pass
   bool leaves = false;          // it can take several arrays
   SlotRoom room = {};

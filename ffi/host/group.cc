@@ -50,23 +50,23 @@ Group::Group(uintptr_t base, uint32_t world, uint32_t workspace_bytes, Limits li
       stacked_(stacked),
       host_(static_cast<HostPage*>(runtime::allocate_mapped(sizeof(HostPage)))) {}
 
-Control* Group::control(int rank, bool of_pair) const {
-  const uint32_t offset = of_pair ? pair_control_at(workspace_bytes_) : 0;
+Control* Group::control(int rank, bool aside) const {
+  const uint32_t offset = aside ? side_channel_at(workspace_bytes_) : 0;
   return reinterpret_cast<Control*>(base_ + uint64_t(rank) * workspace_bytes_ + offset);
 }
 
 void Group::reset(int rank, uint64_t epoch, double timeout) {
   auto fresh = std::make_unique<Control>();
   first_epoch_ = epoch;
-  fresh->counter = fresh->starts = epoch << kEpochShift;
+  fresh->counter = epoch << kEpochShift;
   fresh->expected_epoch = epoch;
   fresh->host = host_;
   for (auto& headers : fresh->headers) std::ranges::fill(headers, (epoch - 1) << 32);
   std::ranges::fill(fresh->flags, epoch << kFlagEpochShift);
   for (int i = 0; i < kProofValues; ++i) fresh->proof_in[i] = proof_value(rank + 1, i);
   runtime::fill(control(rank), 0xFF, workspace_bytes_);
-  runtime::copy(control(rank), fresh.get(), sizeof(Control));
-  runtime::copy(control(rank, true), fresh.get(), offsetof(Control, flags));
+  for (bool aside : {false, true})
+    runtime::copy(control(rank, aside), fresh.get(), sizeof(Control));
   set_timeout(rank, timeout);
   *host_ = {};
   reported_ = out_of_order_ = false;
@@ -74,8 +74,8 @@ void Group::reset(int rank, uint64_t epoch, double timeout) {
 
 void Group::set_timeout(int rank, double seconds) {
   const uint64_t nanoseconds = seconds * 1e9;
-  for (bool of_pair : {false, true}) {
-    runtime::copy(&control(rank, of_pair)->timeout_ns, &nanoseconds, sizeof(nanoseconds));
+  for (bool aside : {false, true}) {
+    runtime::copy(&control(rank, aside)->timeout_ns, &nanoseconds, sizeof(nanoseconds));
   }
   timeout_ = seconds;
 }
@@ -135,10 +135,10 @@ uint64_t Group::epoch_of(const Control* channel) const {
 }
 
 uint64_t Group::epoch(int rank) const {
-  return (epoch_of(control(rank)) + pairs(rank)) & kEpochMask;
+  return (epoch_of(control(rank)) + calls_aside(rank)) & kEpochMask;
 }
 
-uint64_t Group::pairs(int rank) const {
+uint64_t Group::calls_aside(int rank) const {
   return (epoch_of(control(rank, true)) - first_epoch_) & kEpochMask;
 }
 
@@ -149,11 +149,14 @@ std::string Group::failure(int rank) const {
   runtime::copy(&failure.bits, &control(rank)->failure, sizeof(failure.bits));
   if (failure.bits) return describe(failure, 0);
   // The next call would notice that two ran at once, but there may be no next call.
-  const uint64_t calls = epoch_of(control(rank));
-  uint32_t expected;
-  runtime::copy(&expected, &control(rank)->expected_epoch, sizeof(expected));
-  if (int32_t(uint32_t(calls) - expected) <= 0) return "";
-  return describe(Failure::of(FailureKind::kOverlapped, rank, rank, calls - 1), 0);
+  for (bool aside : {false, true}) {
+    const uint64_t calls = epoch_of(control(rank, aside));
+    uint32_t expected;
+    runtime::copy(&expected, &control(rank, aside)->expected_epoch, sizeof(expected));
+    if (int32_t(uint32_t(calls) - expected) <= 0) continue;
+    return describe(Failure::of(FailureKind::kOverlapped, rank, rank, calls - 1), 0);
+  }
+  return "";
 }
 
 std::string Group::host_failure() const {

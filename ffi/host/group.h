@@ -41,7 +41,7 @@ class Group {
   void start_proof(int rank, const std::string& exchange);
   std::string finish_proof(int rank);
   uint64_t epoch(int rank) const;  // which counts the calls of both channels
-  uint64_t pairs(int rank) const;  // whose message was under way before their finish
+  uint64_t calls_aside(int rank) const;
   std::string failure(int rank) const;
 
   // Launches hold `use()` so that the memory cannot be unmapped under them.
@@ -66,6 +66,8 @@ class Group {
   // Calls that a handler launched or recorded, and those that it recorded into a command buffer for
   // the first time. A replay shows in neither.
   std::atomic<uint64_t> handled_calls = 0, recorded_calls = 0;
+  // Those on the side stream, past which the program went on.
+  std::atomic<uint64_t> overlapped_calls = 0;
 
   // Fails the group, and throws, if this process's ranks start programs in different orders.
   void enter_run(int rank, int64_t run_id);
@@ -78,7 +80,7 @@ class Group {
  private:
   static constexpr int kRunsKept = 4096;
 
-  Control* control(int rank, bool of_pair = false) const;
+  Control* control(int rank, bool aside = false) const;
   Launch proof(int rank, const std::string& exchange) const;
   uint64_t epoch_of(const Control* channel) const;
   bool all_local(const std::function<bool(uint32_t rank)>& holds) const;

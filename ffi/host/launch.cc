@@ -65,21 +65,29 @@ void complete_spec(Call& call) {
   s.one_shot = call.exchange->low_latency;
   s.multicast = call.exchange->multicast;
   s.islands = call.exchange->islands;
-  s.paired = call.exchange->paired;
   s.sharded = call.exchange->sharded;
 }
 
 std::string_view skeleton_of(const Call& call) {
   if (call.exchange->squares) return "sharded_norm";
   if (call.exchange->pipelined) return "pipeline";
-  if (call.exchange->name == "start") return "start";
   return call.spec.backward ? "backward" : call.leaves.empty() ? "forward" : "leaves";
+}
+
+void choose_channel(Call& call) {
+  Peers& peers = call.params.peers;
+  peers.lamport_bytes = lamport_bytes(peers.workspace_bytes, call.aside);
+  peers.staging_bytes = staging_bytes(peers.workspace_bytes, call.aside);
+  peers.control_at = call.aside ? side_channel_at(peers.workspace_bytes) : 0;
+  peers.workspaces += peers.control_at;
+  if (peers.multicast_view) peers.multicast_view += peers.control_at;
 }
 
 Limits within_budget(Limits limits, const Call& call) {
   if (call.multiprocessors) {
     limits.multiprocessors = std::min(limits.multiprocessors, call.multiprocessors);
   }
+  limits.dependent_launch &= !call.aside;
   return limits;
 }
 
@@ -108,9 +116,10 @@ Islands islands_of(int world, uint32_t second_island) {
 Launch::Launch(Call call, const Limits& whole, std::optional<Shape> shape)
     : first_(call.first, call.spec.dtype, whole, false),
       next_(call.next, call.spec.dtype, whole, true) {
+  if (!call.exchange->local) choose_channel(call);
   if (call.exchange->pipelined && lacks_a_pipeline(call, whole)) {
     call.exchange = &exchange_named("two_shot", call.exchange->sharded);
-    call.multiprocessors = 0;
+    if (!call.aside) call.multiprocessors = 0;
   }
   const Limits limits = within_budget(whole, call);
   complete_spec(call);
@@ -152,11 +161,11 @@ Launch::Launch(Call call, const Limits& whole, std::optional<Shape> shape)
       .ranks = call.ranks,
       .dependent_launch = limits.dependent_launch,
       .beside_matmul = bool(first_),
+      .in_pairs = call.aside && limits.clusters,
   };
   if (s.rows == Rows::kOne && !call.next_weight.empty()) plan_prefetch(call.next_weight);
   if (s.totals) plan_totals();
   if (!call.exchange->local) take_fingerprint(call);
-  if (call.exchange->paired) set_pair(call);
 }
 
 void Launch::set_leaves(Call& call, const Limits& limits) {
@@ -209,8 +218,6 @@ void Launch::cut_into_pieces(const Call& call, int row_vectors) {
   // A flag counts a pipeline's steps.
   int64_t most = exchange.pipelined ? unit << (kFlagEpochShift - 1) : kLocalPieceRows;
   if (!exchange.local) {
-    peers.lamport_bytes = lamport_bytes(peers.workspace_bytes);
-    peers.staging_bytes = staging_bytes(peers.workspace_bytes);
     const int64_t row = exchange.fp8_wire
                             ? int64_t(ceil_div(s.columns, kPacketValues)) * kPacketBytes
                             : int64_t(row_vectors) * kWordBytes;
@@ -242,21 +249,6 @@ void Launch::take_fingerprint(const Call& call) {
   params_.peers.fingerprint = hash >> 32;
 }
 
-// A start knows nothing of its finish's epilogue, so ranks compare the program and the message.
-void Launch::set_pair(const Call& call) {
-  Peers& pair = params_.pair = params_.peers;
-  params_.peers.lamport_at = kControlBytes;
-  pair.control_at = pair_control_at(pair.workspace_bytes);
-  pair.workspaces += pair.control_at;
-  pair.lamport_at = kPairControlBytes;
-  pair.lamport_bytes = pair_bytes(pair.workspace_bytes);
-  uint64_t hash = mixed(1, spec().dtype, call.elements, call.columns, spec().world);
-  for (char letter : call.program) hash = mixed(hash, letter);
-  pair.fingerprint = hash >> 32;
-  // A program may have been planned for a larger workspace. Its starts then send nothing.
-  if (slots_ * spec().world * spec().row_bytes > pair.lamport_bytes) pair.lamport_bytes = 0;
-}
-
 std::vector<Kernel> Launch::kernels() const {
   std::vector<Kernel> all = {kernel_};
   for (const auto& other : {first_.kernel(), next_.kernel(), totals_}) {
@@ -278,8 +270,8 @@ void Launch::launch_pieces(Params& p, void* stream) const {
     grid.blocks = std::min<int64_t>(grid_.blocks,
                                     ceil_div(int64_t(p.rows), teams_per_block_) * spec().cluster);
     grid.blocks = round_up(grid.blocks, spec().bundled());
-    p.peers.epoch_share = p.pair.epoch_share = (1 << kEpochShift) / grid.blocks;
-    p.peers.epoch_remainder = p.pair.epoch_remainder = (1 << kEpochShift) % grid.blocks;
+    p.peers.epoch_share = (1 << kEpochShift) / grid.blocks;
+    p.peers.epoch_remainder = (1 << kEpochShift) % grid.blocks;
     const bool last = first + piece_slots_ >= slots_ && !next_ && !totals_;
     p.next_is_ours = grid.dependent_launch && !last;
     runtime::launch(function, spec(), grid, &p, stream);

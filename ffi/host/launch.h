@@ -26,7 +26,7 @@ class Launch {
   const Spec& spec() const { return kernel_.spec; }
   const runtime::Grid& grid() const { return grid_; }
   uint32_t fingerprint() const { return params_.peers.fingerprint; }
-  uint32_t pair_fingerprint() const { return params_.pair.fingerprint; }
+  bool aside() const { return params_.peers.control_at; }
 
  private:
   void set_leaves(Call& call, const Limits& limits);
@@ -35,7 +35,6 @@ class Launch {
   void plan_prefetch(std::span<const char> weight);
   void plan_totals();
   void take_fingerprint(const Call& call);
-  void set_pair(const Call& call);
 
   Params params_;
   std::shared_ptr<LeafParams> leaves_;  // all but its Params, if the call has several arrays

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstddef>
+#include <span>
 #include <string>
 
 #include "shared/matmul_params.h"
@@ -24,6 +25,8 @@ struct Grid {
   bool dependent_launch;
   // A multiprocessor divides its cache and its shared memory anew only when it is empty.
   bool beside_matmul = false;
+  // The blocks then fill whole pairs of multiprocessors, and leave whole pairs to others' clusters.
+  bool in_pairs = false;
 };
 
 using Function = void*;
@@ -38,6 +41,27 @@ Function load(const std::string& image, const std::string& name, const Spec& spe
 void launch(Function function, const Spec& spec, const Grid& grid, const void* params,
             void* stream);
 bool is_capturing(void* stream);
+
+// Its blocks take a free multiprocessor before those of other streams. Neither is ever destroyed.
+void* create_urgent_stream();
+void* create_event();
+void record(void* event, void* stream);
+// Later work on the stream waits for the event, as that was last recorded.
+void wait(void* stream, void* event);
+
+// `left` [rows, depth] times `right` [depth, columns], summed in float32. A side that is transposed
+// is stored the other way round.
+struct Product {
+  const char *left, *right;
+  char* out;
+  std::span<char> scratch;
+  int rows, columns, depth;
+  bool left_transposed, right_transposed;
+  Dtype dtype, out_dtype;
+  int multiprocessors;  // that it may count on, or 0 for all
+};
+
+void multiply(const Product& product, void* stream);
 
 // These run on the null stream, and return when it is idle.
 void fill(void* to, int byte, size_t bytes);

@@ -91,8 +91,9 @@ void launch(Function function, const Spec& spec, const Grid& grid, const void* p
     attributes[config.numAttrs].id = id;
     return attributes[config.numAttrs++].value;
   };
-  if (spec.cluster > 1) {
-    add(CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION).clusterDim = {unsigned(spec.cluster), 1, 1};
+  const bool pairs = grid.in_pairs && spec.pipelined() && config.gridDimX % 2 == 0;
+  if (const unsigned cluster = pairs ? 2 : spec.cluster; cluster > 1) {
+    add(CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION).clusterDim = {cluster, 1, 1};
   }
   if (grid.dependent_launch) {
     add(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)
@@ -113,6 +114,32 @@ bool is_capturing(void* stream) {
   check(CAR_DRIVER(cuStreamIsCapturing)(static_cast<CUstream>(stream), &status),
         "querying the stream");
   return status != CU_STREAM_CAPTURE_STATUS_NONE;
+}
+
+void* create_urgent_stream() {
+  int least = 0, greatest = 0;
+  CUstream stream;
+  check(CAR_DRIVER(cuCtxGetStreamPriorityRange)(&least, &greatest), "creating a stream");
+  check(CAR_DRIVER(cuStreamCreateWithPriority)(&stream, CU_STREAM_NON_BLOCKING, greatest),
+        "creating a stream");
+  return stream;
+}
+
+void* create_event() {
+  CUevent event;
+  check(CAR_DRIVER(cuEventCreate)(&event, CU_EVENT_DISABLE_TIMING), "creating an event");
+  return event;
+}
+
+void record(void* event, void* stream) {
+  check(CAR_DRIVER(cuEventRecord)(static_cast<CUevent>(event), static_cast<CUstream>(stream)),
+        "recording an event");
+}
+
+void wait(void* stream, void* event) {
+  check(
+      CAR_DRIVER(cuStreamWaitEvent)(static_cast<CUstream>(stream), static_cast<CUevent>(event), 0),
+      "waiting for an event");
 }
 
 void fill(void* to, int byte, size_t bytes) {

@@ -41,7 +41,9 @@ constexpr int kStreamRows = 7;
 // Every supported multiprocessor holds this many blocks.
 constexpr int kMostBackwardBlocks = 16;
 // A pipeline's reads and totals, which fit the shared memory of every supported GPU.
-constexpr int kPipelineBytes = 96 << 10, kMostDepth = 6;
+constexpr int kPipelineBytes = 96 << 10;
+// It reads so many rows ahead, or so many bytes of shorter ones.
+constexpr int kUsualDepth = 6, kReadAheadBytes = 80 << 10, kMostDepth = 10;
 // Two teams each must leave room in the workspace for so many multiprocessors.
 constexpr int kFewestPairedPipelines = 20;
 // A multiprocessor's step. Less needs less of the workspace, and more hides a longer signal.
@@ -62,6 +64,12 @@ int usual_vectors(const Call& call) {
   return call.exchange->fp8_wire ? kPacketValues / kWarpThreads / call.values_per_word() : 2;
 }
 
+// With no arithmetic to hide, half a multiprocessor's threads move rows as fast as all. Its rings
+// are then half as long, and those of many ranks are more likely to stay in the cache.
+bool has_short_rounds(const Call& call) {
+  return call.spec.world >= 4 && !call.spec.norm && !call.spec.program;
+}
+
 std::array<const Tensor*, 11> tensors_of_words(const Params& p) {
   return {&p.x,          &p.residual,       &p.weight,       &p.bias,
           &p.pre_weight, &p.experts.shared, &p.out_residual, &p.out_norm,
@@ -77,8 +85,7 @@ class Chooser {
   Fit fit(Shape shape) const {
     if (shape.general) return fit(shape, Rows::kGeneral);
     if (shape.narrow) return narrow(shape.vectors);
-    const bool pipelines =
-        !local() && !call_.exchange->low_latency && call_.exchange->name != "finish";
+    const bool pipelines = !local() && !call_.exchange->low_latency;
     if (pipelines || (shape.looping && !local())) return fit(shape, Rows::kMany);
     const Fit straight = fit(shape, Rows::kOne);
     return local() || straight.teams >= p_.total_rows ? straight : fit(shape, Rows::kMany);
@@ -157,7 +164,8 @@ class Chooser {
       const int wanted = 2 * std::min(limits_.multiprocessors, kFewestPairedPipelines);
       if (paired.teams >= wanted) return paired;
     }
-    return pipeline_of(row_vectors, 2, kMostThreads);
+    return pipeline_of(row_vectors, 2,
+                       kMostThreads / (has_short_rounds(call_) && !is_long ? 2 : 1));
   }
 
   Fit leaves() const {
@@ -185,9 +193,10 @@ class Chooser {
     s.threads = round_up(ceil_div(row_vectors, vectors), kWarpThreads);
     int bundle = std::min(most_threads / s.threads, kMostPipelinesEach);
     const int bytes = bundle * s.threads * vectors * kWordBytes;
-    s.depth = std::min(kPipelineBytes / bytes - s.total_words(), kMostDepth);
+    const int depth = std::clamp(kReadAheadBytes / bytes, kUsualDepth, kMostDepth);
+    s.depth = std::min(kPipelineBytes / bytes - s.total_words(), depth);
     s.step = std::max(1, std::min(kStepRows, kStepBytes / bytes) / s.world);
-    const int64_t room = 2 * int64_t(staging_bytes(p_.peers.workspace_bytes));
+    const int64_t room = 2 * int64_t(p_.peers.staging_bytes);
     const int64_t most =
         std::min<int64_t>({limits_.multiprocessors * bundle, kMaxFlags / s.world,
                            s.totals ? std::min(call_.scratch_rows, kMaxBlocks) : kMaxBlocks,
@@ -318,9 +327,8 @@ class Chooser {
           .vectors = shape.vectors,
           .resident = shape.resident ? shape.resident : resident(shape.vectors, rows),
           .cluster = shape.cluster};
-    // Packets and a pair's messages have one layout.
-    const bool fixed = call_.exchange->fp8_wire || call_.exchange->paired;
-    if (fixed && shape.vectors != usual_vectors(call_)) return f;
+    // Packets have one layout.
+    if (call_.exchange->fp8_wire && shape.vectors != usual_vectors(call_)) return f;
     const int row_threads = ceil_div(spec_.columns, call_.values_per_word() * shape.vectors);
     f.threads = general ? kGeneralVectors / shape.vectors
                         : round_up(ceil_div(row_threads, shape.cluster), kWarpThreads);
@@ -365,7 +373,7 @@ bool is_aligned(const Params& p) {
 // Short rows spread a small array over many multiprocessors, and long ones amortise a row's waits.
 int64_t flat_columns(const Call& call, const Limits& limits) {
   const int word = call.values_per_word();
-  int64_t vectors = kGeneralVectors;
+  int64_t vectors = kGeneralVectors / (call.exchange->pipelined && has_short_rounds(call) ? 2 : 1);
   // A ragged array takes the general kernel, whose block is no smaller for a shorter row.
   const int64_t fewest = call.elements % word         ? kGeneralVectors
                          : call.exchange->low_latency ? kShortestLowLatencyFlatVectors

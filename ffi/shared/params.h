@@ -26,7 +26,6 @@ struct Peers {
   char* multicast_view;  // null makes unicast stand in for the switch
   uint32_t staging_bytes;
   uint32_t control_at;  // how far `workspaces` is into a workspace
-  uint32_t lamport_at;  // from there to the buffers; only a pair's kernels read it
 };
 
 struct Islands {
@@ -81,8 +80,6 @@ struct Params {
   Tensor norm_input;
   TotalBuffers totals;
   Islands islands;
-  Tensor ticket;  // which a start gives its finish
-  Peers pair;     // the ranks' channel for those two
 };
 
 // Row r of the call reads its row r / repeats % rows.

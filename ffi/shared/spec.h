@@ -51,7 +51,6 @@ enum class Stored : uint8_t { kAbsent, kAsX, kWider };
   FIELD(bool, one_shot)                                                                            \
   FIELD(bool, multicast)                                                                           \
   FIELD(bool, islands)                                                                             \
-  FIELD(bool, paired)               /* a start or a finish */                                      \
   FIELD(bool, lean)                 /* see PushToOwner */                                          \
   FIELD(bool, sharded)              /* each row's epilogue runs on its owner */                    \
   FIELD(bool, in_runs)              /* a share is several runs of rows */                          \

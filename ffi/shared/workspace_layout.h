@@ -1,10 +1,10 @@
-// One rank's workspace, as the host and the kernels both see it.
+// One rank's workspace, as the host and the kernels both see it. It is two channels:
 //
-//   Control | Lamport buffers 0, 1 | staging buffers 0, 1 | the pair's Control | its buffers 0, 1
+//   Control | Lamport buffers 0, 1 | staging buffers 0, 1
 //
-// A start and its finish have a channel of their own, so that any calls may run between them.
-// Call e of a channel uses the buffers e & 1, but a pipeline's rings take both staging buffers.
-// Their places depend on the workspace's size alone.
+// The second is for calls on the side stream, so that any others may run at the same time. Call e
+// of a channel uses the buffers e & 1, but a pipeline's rings take both staging buffers. Their
+// places depend on the workspace's size alone.
 #pragma once
 
 #include "shared/params.h"
@@ -58,7 +58,6 @@ struct Control {
   uint64_t failure;  // sticky; beside the counter, so that one load reads both
   // One more than the last call's epoch. Two calls that ran at once leave it behind the counter.
   uint32_t expected_epoch;
-  uint64_t starts;  // counts as `counter` does. It is an epoch ahead while a message is pending
   alignas(128) uint32_t host_told;
   uint64_t timeout_ns;
   HostPage* host;
@@ -71,26 +70,23 @@ struct Control {
 constexpr uint32_t kControlBytes = 256 << 10;
 static_assert(sizeof(Control) <= kControlBytes);
 
-// The pair's Control ends before the flags.
-constexpr uint32_t kPairControlBytes = 4 << 10;
-static_assert(sizeof(Control) - sizeof(Control::flags) <= kPairControlBytes);
-
-// What follows the first Control is shared out in 128 parts.
+// What the Controls leave is shared out in 128 parts.
 constexpr uint32_t parts(uint32_t workspace_bytes, uint32_t count) {
-  return (workspace_bytes - kControlBytes) / 128 * count;
+  return (workspace_bytes - 2 * kControlBytes) / 128 * count;
 }
 
-constexpr uint32_t lamport_bytes(uint32_t workspace_bytes) { return parts(workspace_bytes, 48); }
-constexpr uint32_t staging_bytes(uint32_t workspace_bytes) { return parts(workspace_bytes, 13); }
+constexpr uint32_t lamport_bytes(uint32_t workspace_bytes, bool aside = false) {
+  return parts(workspace_bytes, aside ? 2 : 35);
+}
+
+constexpr uint32_t staging_bytes(uint32_t workspace_bytes, bool aside = false) {
+  return parts(workspace_bytes, aside ? 14 : 13);
+}
 
 constexpr uint32_t staging_at(uint32_t lamport_bytes) { return kControlBytes + 2 * lamport_bytes; }
 
-constexpr uint32_t pair_control_at(uint32_t workspace_bytes) {
-  return kControlBytes + parts(workspace_bytes, 2 * (48 + 13));
-}
-
-constexpr uint32_t pair_bytes(uint32_t workspace_bytes) {
-  return parts(workspace_bytes, 3) - kPairControlBytes / 2;
+constexpr uint32_t side_channel_at(uint32_t workspace_bytes) {
+  return staging_at(lamport_bytes(workspace_bytes)) + 2 * staging_bytes(workspace_bytes);
 }
 
 }  // namespace car

@@ -1,8 +1,8 @@
-"""`all_reduce_start`, and the two ways to finish it."""
+"""A call in two steps, between which other work runs beside its exchange."""
 
-import weakref
-from collections.abc import Mapping
-from typing import Any, Unpack
+import functools
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar, Unpack
 
 import jax
 from jax import lax
@@ -10,39 +10,33 @@ from jax.extend import source_info_util
 from jax.extend.core import get_opaque_trace_state
 from jax.typing import ArrayLike
 
+from jax_custom_ar._api._all_reduce import all_reduce
 from jax_custom_ar._base._axes import AxisName, resolve_axes
-from jax_custom_ar._call._arguments import Arrays, array
+from jax_custom_ar._call._arguments import array
 from jax_custom_ar._call._call import Call, norm_output
-from jax_custom_ar._call._collective import Collective
 from jax_custom_ar._call._epilogue import Options
 from jax_custom_ar._call._quant import NormOutput
+from jax_custom_ar._ir._tracing import trace
+from jax_custom_ar._rules import _start
 from jax_custom_ar._rules._dispatch import dispatch
-from jax_custom_ar._rules._start import Progress, start
 
 source_info_util.register_exclusion(__file__)  # so that errors name the caller's line
 
+_Result = TypeVar("_Result")
 
-class Pending:
-    """A sum that has been started. The function that started it must finish it, once."""
 
-    def __init__(self, call: Call, x: jax.Array) -> None:
-        self._call, self._x, self._trace = call, x, get_opaque_trace_state()
-        self._progress = Progress(source_info_util.summarize(source_info_util.current()))
-        for other in _unfinished:
-            if other._trace == self._trace and other._call.axes == call.axes:
-                raise ValueError(
-                    f"the all_reduce_start at {other._progress.source} is not finished, and an "
-                    "axis has one message under way at a time; finish that first, or use all_reduce"
-                )
-        self._ticket = start(call, x, self._progress)
-        self._progress.bound = True
-        _unfinished.add(self)
+class Pending(Generic[_Result]):
+    """A call that has been started. The function that started it must finish it, once."""
+
+    def __init__(self, call: Callable[[], _Result]) -> None:
+        self._trace = get_opaque_trace_state()
+        jaxpr, operands, self._rebuild = trace(call)
+        source = source_info_util.summarize(source_info_util.current())
+        self._started = _start.Started.of(jaxpr, source)
+        *self._buffers, self._ticket = _start.start(self._started, *operands)
 
     def __repr__(self) -> str:
-        return f"<Pending of all_reduce_start at {self._progress.source}>"
-
-
-_unfinished: weakref.WeakSet[Pending] = weakref.WeakSet()
+        return f"<Pending of the start at {self._started.source}>"
 
 
 def _arrays(name: str, tree: Any) -> tuple[list[jax.Array], Any]:
@@ -55,65 +49,68 @@ def _after(value: jax.Array, earlier: jax.Array) -> jax.Array:
     return lax.optimization_barrier((value, earlier))[0]
 
 
-def all_reduce_start(
-    x: ArrayLike, axis_name: AxisName, *, before: Any = None, strategy: str = "auto"
-) -> tuple[Pending, Any]:
-    """Sends this rank's `x`, so that other work can run while it crosses the link.
+def start(
+    call: Callable[..., _Result], /, *args: Any, before: Any = None, **keywords: Any
+) -> tuple[Pending[_Result], Any]:
+    """Starts `call(*args, **keywords)`, so that other work can run beside its exchange.
 
-    Returns the pending sum, and `before`.
+    Returns the pending call, and `before`.
 
     Args:
-      x: this rank's `[..., h]` in bfloat16, float16 or float32.
-      axis_name: a `shard_map` or `vmap` axis, or a tuple of them.
+      call: one of this library's collectives, such as `reduce_scatter_rms_norm`.
+      *args: its arguments.
       before: the inputs of that work, as a pytree. Whatever reads the returned copy runs after the
-        send. XLA is otherwise free to run it first.
-      strategy: how the ranks exchange their data. Only one-shot sends ahead of the finish.
+        start. XLA is otherwise free to run it first.
+      **keywords: its keywords.
     """
-    axes, world = resolve_axes(axis_name)
-    if not axes:
-        raise ValueError("axis_name is empty; name an axis")
-    call, operands = Call.read(array("x", x), Collective.read(axes, world, strategy), None)
-    call.result_types(operands)
+    if not callable(call):
+        raise TypeError(f"call is a {type(call).__name__}; pass a collective, such as all_reduce")
     inputs, structure = _arrays("before", before)
-    pending = Pending(call, operands["x"])
+    pending = Pending(functools.partial(call, *args, **keywords))
     return pending, structure.unflatten(_after(leaf, pending._ticket) for leaf in inputs)
 
 
-def _finish(pending: Pending, after: Any, options: Mapping[str, Any] | None) -> Arrays:
+def finish(pending: Pending[_Result], *, after: Any = None) -> _Result:
+    """Waits for the exchange, and returns what the call would have.
+
+    Args:
+      pending: from `start`.
+      after: the results of the work that is to run before the wait, as a pytree.
+    """
     if not isinstance(pending, Pending):
-        raise TypeError(
-            f"pending is a {type(pending).__name__}; pass what all_reduce_start gave first"
-        )
-    started = f"the all_reduce_start at {pending._progress.source}"
-    if pending._progress.finished:
+        raise TypeError(f"pending is a {type(pending).__name__}; pass what the start gave first")
+    started = f"the start at {pending._started.source}"
+    if pending._started.finished:
         raise ValueError(f"{started} is finished already; use that result")
     if pending._trace != get_opaque_trace_state():
         raise ValueError(
             f"{started} is on the other side of a jit, loop, cond or other transformation; finish "
             "it where it was started"
         )
-    call, operands = Call.read(pending._x, pending._call.collective, options)
-    ticket = pending._ticket
-    for leaf in _arrays("after", after)[0]:
-        ticket = _after(ticket, leaf)
-    results = dispatch(call, operands | {"ticket": ticket})
-    pending._progress.finished = True
-    _unfinished.discard(pending)
-    return results
+    ticket = functools.reduce(_after, _arrays("after", after)[0], pending._ticket)
+    return pending._rebuild(_start.finish(pending._started, *pending._buffers, ticket))
 
 
-def all_reduce_finish(pending: Pending, *, after: Any = None) -> jax.Array:
-    """Waits for the ranks' messages, and returns what `all_reduce` would.
+def all_reduce_start(
+    x: ArrayLike, axis_name: AxisName, *, before: Any = None, strategy: str = "auto"
+) -> tuple[Pending[jax.Array], Any]:
+    """`start(all_reduce, x, axis_name, ...)`, for one array."""
+    if not resolve_axes(axis_name)[0]:
+        raise ValueError("axis_name is empty; name an axis")
+    return start(all_reduce, array("x", x), axis_name, before=before, strategy=strategy)
 
-    Args:
-      pending: from `all_reduce_start`.
-      after: the results of the work that is to run before the wait, as a pytree.
-    """
-    return _finish(pending, after, None)["sum"]
+
+def all_reduce_finish(pending: Pending[jax.Array], *, after: Any = None) -> jax.Array:
+    """`finish`, for `all_reduce_start`."""
+    return finish(pending, after=after)
 
 
 def all_reduce_rms_norm_finish(
-    pending: Pending, *, after: Any = None, **options: Unpack[Options]
+    pending: Pending[jax.Array], *, after: Any = None, **options: Unpack[Options]
 ) -> NormOutput:
-    """`all_reduce_finish`, with the results and the options of `all_reduce_rms_norm`."""
-    return norm_output(_finish(pending, after, options))
+    """`all_reduce_finish`, with the results and the options of `all_reduce_rms_norm`.
+
+    The norm is a kernel of its own, so its operands may come from the work in between.
+    """
+    total = finish(pending, after=after)
+    return norm_output(dispatch(*Call.read(total, None, options)), total)

@@ -190,17 +190,6 @@ def is_unspecified(sharding: Any) -> bool:
     return isinstance(sharding, _shardings.UnspecifiedValue)
 
 
-def keep_unused(primitive: Any, when: Callable[[dict[str, Any]], bool]) -> None:
-    """Dead code elimination spares the equations of `primitive` whose parameters satisfy `when`."""
-
-    def rule(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
-        equation = rest[-1]  # JAX 0.12 passes the live inputs before it.
-        wanted = any(used) or when(equation.params)
-        return [wanted] * len(equation.invars), equation if wanted else None
-
-    _partial_eval.dce_rules[primitive] = rule
-
-
 def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
     """How many constants and how many carries a `scan` equation has."""
     if "num_carry" in params:  # JAX 0.10
@@ -264,10 +253,9 @@ def partition_spec(sharding: Any, mesh: Any) -> jax.P | None:
     return None
 
 
-def lower_for_each_device(
-    function: Callable[..., Any], blocks: Sequence[Any], mesh: Any, platforms: Sequence[str]
-) -> bytes:
-    """The module of `function` with every axis of `mesh` manual."""
+@contextlib.contextmanager
+def on_each_device(mesh: Any) -> Iterator[None]:
+    """Traces with every axis of `mesh` manual, and with no types for what varies over them."""
     manual = mesh.abstract_mesh.update_axis_types(
         dict.fromkeys(mesh.axis_names, jax.sharding.AxisType.Manual)
     )
@@ -276,6 +264,14 @@ def lower_for_each_device(
         check_vma(False),
         _core.extend_axis_env_nd(mesh.shape.items()),
     ):
+        yield
+
+
+def lower_for_each_device(
+    function: Callable[..., Any], blocks: Sequence[Any], mesh: Any, platforms: Sequence[str]
+) -> bytes:
+    """The module of `function` with every axis of `mesh` manual."""
+    with on_each_device(mesh):
         module = _mlir.build_mlir_module_helper(
             jax.make_jaxpr(function)(*blocks),
             name="on_each_device",

@@ -51,13 +51,23 @@ def prefetch() -> bool:
     return _switch("PREFETCH", True)
 
 
-def matmuls() -> str:
-    """When a call runs the matmuls beside it: "on" if it can, "auto" if that gains, "off"."""
-    if _read("MATMULS") in ("", "auto"):
+def _automatic_switch(name: str) -> str:
+    """Gives "on" for wherever it can be, "auto" for where that gains, or "off"."""
+    if _read(name) in ("", "auto"):
         return "auto"
-    if _read("MATMULS") not in _SWITCH:
-        raise _invalid("MATMULS", "auto, or one of " + ", ".join(_SWITCH))
-    return "on" if _switch("MATMULS", True) else "off"
+    if _read(name) not in _SWITCH:
+        raise _invalid(name, "auto, or one of " + ", ".join(_SWITCH))
+    return "on" if _switch(name, True) else "off"
+
+
+def matmuls() -> str:
+    """When a call runs the matmuls beside it."""
+    return _automatic_switch("MATMULS")
+
+
+def overlap() -> str:
+    """When an exchange runs on the side stream."""
+    return _automatic_switch("OVERLAP")
 
 
 def timeout() -> float:

@@ -11,6 +11,8 @@ from jax_custom_ar._base import _config
 from jax_custom_ar._base._compiler import Compiler
 
 TARGET = "jax_custom_ar"
+START_TARGET, FINISH_TARGET = f"{TARGET}.start", f"{TARGET}.finish"
+PRODUCT_TARGET = f"{TARGET}.product"
 BARRIER_TARGET = "meet_for_jax_custom_ar"  # Stored programs hold this name.
 # Stored programs hold the custom call's attributes. Change what one means only with a new version.
 ATTRIBUTE_VERSION = 3
@@ -44,6 +46,9 @@ def register(compiled: Any, platform: str) -> None:
     use_compiler(Compiler(compiled.headers()))
     jax.ffi.register_ffi_type(f"{TARGET}.site", compiled.site_type(), platform=platform)
     jax.ffi.register_ffi_target(TARGET, compiled.handlers(), platform=platform)
+    jax.ffi.register_ffi_target(START_TARGET, compiled.start_handlers(), platform=platform)
+    jax.ffi.register_ffi_target(FINISH_TARGET, compiled.finish_handlers(), platform=platform)
+    jax.ffi.register_ffi_target(PRODUCT_TARGET, compiled.product_handlers(), platform=platform)
     jax.ffi.register_ffi_type(f"{TARGET}.meeting", compiled.barrier_type(), platform=platform)
     jax.ffi.register_ffi_target(BARRIER_TARGET, compiled.barrier_handlers(), platform=platform)
 

@@ -29,7 +29,6 @@ OPERANDS = (
     "shared",
     "expert_bias",
     "expert_ids",
-    "ticket",  # of the start that may have sent `x` already
 )
 _F32 = jnp.float32
 

@@ -1,5 +1,6 @@
 """`fuse`: the fused call for models that know nothing of this library."""
 
+import dataclasses
 import functools
 import uuid
 import warnings
@@ -14,10 +15,10 @@ from jax_custom_ar._base._errors import NothingFusedWarning
 from jax_custom_ar._fuse import _compiled, _stateful
 from jax_custom_ar._fuse._derived import fused_later
 from jax_custom_ar._fuse._rewrite import Rewriter, Rewritten
+from jax_custom_ar._fuse.overlap import only_listing, run_overlapped
 from jax_custom_ar._fuse.report._records import Report, Site
 from jax_custom_ar._fuse.report._sites import report_of
 from jax_custom_ar._fuse.report._traced import Outline
-from jax_custom_ar._ir._run import run
 from jax_custom_ar._ir._tracing import trace
 from jax_custom_ar._peers import _places
 from jax_custom_ar._planner._exchanges import check_strategy
@@ -65,7 +66,7 @@ def _warn_if_unchanged(name: str, rewritten: Rewritten) -> None:
 
 def _typed_as(jaxpr: Any, rewritten: Rewritten, *args: Any) -> list[Any]:
     """The rewritten program's results, which are weakly typed where those of `jaxpr` are."""
-    pairs = zip(run(rewritten.program, *args), jaxpr.out_avals, strict=True)
+    pairs = zip(run_overlapped(rewritten.program, *args), jaxpr.out_avals, strict=True)
     return [
         _compat.with_weak_type(x, t.weak_type) if hasattr(t, "weak_type") else x for x, t in pairs
     ]
@@ -139,12 +140,16 @@ def _report(fn: Callable[..., Any], strategy: str, /, *args: Any, **kwargs: Any)
         note = "Not compiled, because it is inside a transformation."
         return report_of(findings, outline, None, note)
     # One process may ask alone, so nothing is connected.
-    with _places.settings_as((_places.settings()[0], False)), _compat.writing_no_cache():
+    with (
+        _places.settings_as((_places.settings()[0], False)),
+        _compat.writing_no_cache(),
+        only_listing() as hidden,
+    ):
         try:
             compiled = _compiled.each_collective(traced.lower(), outline.on_cpus)
         except (ValueError, RuntimeError) as error:  # as for a mesh that has no devices
             return report_of(findings, outline, None, f"Not compiled: {error}")
-    return report_of(findings, outline, compiled)
+    return dataclasses.replace(report_of(findings, outline, compiled), hidden=tuple(hidden))
 
 
 def fuse(fn: Callable[..., Any], *, strategy: str = "auto") -> Fused:

@@ -23,6 +23,7 @@ _OPERATIONS = (
     *BY_HALVES.values(),
     *("all-to-all", "ragged-all-to-all", "collective-permute", "collective-broadcast", "send"),
 )
+_TARGETS = (_native.TARGET, _native.START_TARGET)
 _DESCRIPTION = re.compile(r"(?:(\d+) matmuls and )?\w+\((.*)\) by (\w+)")
 _COMBINERS = (
     f"{backend}{operation}-combiner"
@@ -132,8 +133,7 @@ def _result(instruction: Instruction, described: str, operation: str, world: int
 def _ours(instruction: Instruction) -> dict[str, Any] | None:
     text = instruction.text
     described = _DESCRIPTION.fullmatch(field(text, "call"))
-    # A start's message is counted with its finish.
-    if not described or described[3] in ("none", "start"):
+    if not described or described[3] == "none":
         return None
     operation, world = BY_HALVES[field(text, "halves")], int(field(text, "world"))
     named = not field(text, "results").startswith(("sum", "out"))
@@ -168,7 +168,9 @@ def collectives(text: str) -> list[Collective]:
         operation, own = instruction.opcode.removesuffix("-start"), None
         if operation in _OPERATIONS and "is_host_transfer=true" not in instruction.text:
             own = _xlas(instruction, operation, module.devices)
-        elif operation == "custom-call" and f'="{_native.TARGET}"' in instruction.text:
+        elif (
+            operation == "custom-call" and field(instruction.text, "custom_call_target") in _TARGETS
+        ):
             own = _ours(instruction)
         if own and (runs := module.runs(instruction.computation)).times:
             name = next(

@@ -109,7 +109,7 @@ def check_plan(target: Target, collective: Collective, rows: Any, has_epilogue: 
     plan = target.on_each_device().on_gpus(call, x)
     if target.gpu:
         _lowering.warn(plan)
-    if not plan.ours:
+    if not (plan.ours or (target.overlaps and target.on_each_device().aside(call, x, True))):
         raise Miss(plan.reason)
 
 

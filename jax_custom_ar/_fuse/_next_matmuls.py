@@ -115,7 +115,7 @@ class _Together:
             work = partial(self.work.on_device, placed)
             return _matmul_calls.joined(work, *blocks[first:last], *blocks[-count:])
 
-        taken = [*[None] * given, *own.operands, *[None] * count]
+        taken = [*[None] * given, *own.operands, *layouts[-count:]]
         return _partitioner.Blocks(on_device, taken, [*own.results, *following])
 
     def identity(self, target: Target) -> object:

@@ -19,6 +19,7 @@ from jax_custom_ar._fuse._sharded_norms import with_sharded_norms
 from jax_custom_ar._fuse._splice import emit
 from jax_custom_ar._fuse.match._matmuls import stored
 from jax_custom_ar._fuse.match._shares import Shared, shared_shapes
+from jax_custom_ar._fuse.overlap import run_overlapped
 from jax_custom_ar._ir._graph import Graph, Miss
 from jax_custom_ar._ir._program import (
     MATMULS,
@@ -33,7 +34,7 @@ from jax_custom_ar._ir._program import (
     variables,
 )
 from jax_custom_ar._ir._respell import respelled
-from jax_custom_ar._ir._run import apply, run
+from jax_custom_ar._ir._run import apply
 
 # The parameters that hold the jaxprs of each primitive that is entered as it stands.
 _BODIES = {
@@ -70,7 +71,7 @@ class Rewritten:
     def jaxpr(self) -> Any:
         """Traced once, so that JAX's caches know it when it is called again."""
         inputs = (var.aval for var in self.program.inputs)
-        return jax.make_jaxpr(functools.partial(run, self.program))(*inputs)
+        return jax.make_jaxpr(functools.partial(run_overlapped, self.program))(*inputs)
 
 
 def _inside(steps: Iterable[Step], reason: str) -> list[Finding]:

@@ -16,6 +16,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend.core import Var
 from jax.sharding import NamedSharding, PartitionSpec
@@ -155,9 +156,7 @@ class _OnTwinOrNot:
                 and known[1:]
                 and self.reading.wanted(known, result, target.free) == twin
             ):
-                return _partitioner.Blocks(
-                    lambda *_: [jnp.array(True)], [None] * len(layouts), [()]
-                )
+                return _partitioner.Blocks(lambda *_: [np.True_], [None] * len(layouts), [()])
         return [0]
 
     def decline(self, miss: Miss) -> None:
@@ -185,7 +184,7 @@ def _on_twin_or_not(step: Step, readings: Sequence[Reading], *args: Any) -> list
     own = [one_way(x.astype(dtype(value)), forward=True) for x, value in pairs]
     for reading, twin in zip(readings, twins, strict=True):
         new = _on_twin(reading, own, twin)
-        (chosen,) = ask(_OnTwinOrNot(reading), jnp.array(False), result, new, *operands, twin)
+        (chosen,) = ask(_OnTwinOrNot(reading), np.False_, result, new, *operands, twin)
         result = lax.select(chosen, one_way(new, forward=False), result)
     return [result]
 

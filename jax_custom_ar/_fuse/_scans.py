@@ -16,6 +16,7 @@ from jax_custom_ar._fuse._row_gathers import as_read
 from jax_custom_ar._fuse._whole_arrays import widening
 from jax_custom_ar._fuse.match._chain import Chain
 from jax_custom_ar._fuse.match._split import splits_columns, typed
+from jax_custom_ar._fuse.overlap import run_overlapped
 from jax_custom_ar._ir._graph import (
     Graph,
     shape,
@@ -28,7 +29,6 @@ from jax_custom_ar._ir._program import (
     free_axes,
     variables,
 )
-from jax_custom_ar._ir._run import run
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,7 +112,7 @@ class Scan:
         start, count = len(self.constants), len(self.carries)
 
         def iteration(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
-            results = run(body, *args[:start], *carry, *slices[: len(self.slices)])
+            results = run_overlapped(body, *args[:start], *carry, *slices[: len(self.slices)])
             return results[:count], results[count:]
 
         options = {name: self.step.params[name] for name in ("length", "reverse", "unroll")}

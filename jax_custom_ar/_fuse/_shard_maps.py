@@ -20,10 +20,10 @@ from jax_custom_ar._fuse import _calls
 from jax_custom_ar._fuse.match._chain import Chain
 from jax_custom_ar._fuse.match._fp8 import LIMIT, ROWS_FILLED, Fp8, find_fp8
 from jax_custom_ar._fuse.match._sums import Addition, addition, check_sum
+from jax_custom_ar._fuse.overlap import run_overlapped
 from jax_custom_ar._ir._graph import CAST, Graph, Miss, dtype, shape
 from jax_custom_ar._ir._program import Program, Step, Value, from_jaxpr
 from jax_custom_ar._ir._respell import respelled
-from jax_custom_ar._ir._run import run
 from jax_custom_ar._rules import _sharding
 from jax_custom_ar._rules._transposes import retype
 
@@ -45,7 +45,7 @@ def body_of(step: Step) -> Program:
 def call(step: Step, body: Program, *args: Any) -> Any:
     params = step.params
     return jax.shard_map(
-        lambda *blocks: tuple(run(body, *blocks)),
+        lambda *blocks: tuple(run_overlapped(body, *blocks)),
         mesh=params["mesh"],
         in_specs=tuple(params["in_specs"]),
         out_specs=tuple(params["out_specs"]),

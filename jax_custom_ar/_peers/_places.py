@@ -12,9 +12,12 @@ from jax_custom_ar._base._axes import Axes
 from jax_custom_ar._call._arguments import Types
 from jax_custom_ar._call._call import Call
 from jax_custom_ar._call._matmul_call import MatmulCall
+from jax_custom_ar._call._row_call import RowCall
+from jax_custom_ar._call._source import PLAIN
 from jax_custom_ar._peers import _connection, _driver, _setup
 from jax_custom_ar._planner._groups import Groups
-from jax_custom_ar._planner._route import Place, Plan, fits_a_start, needs_links, route
+from jax_custom_ar._planner._overlap import Aside, Work, plan_aside
+from jax_custom_ar._planner._route import Place, Plan, needs_links, route
 from jax_custom_ar._planner._topology import Topology
 
 # JAX's caches are keyed on it, so a program is lowered again under another declaration.
@@ -52,6 +55,10 @@ def declared(world: int) -> Topology | None:
     return topology if topology is not None and topology.world == world else None
 
 
+def _on_a_node(world: int) -> Place:
+    return Place(topology=declared(world) or Topology(world, "nvswitch"))
+
+
 def with_devices(mesh: Mesh | AbstractMesh | None) -> Mesh | None:
     """The mesh that an abstract one stands for, as `jit` shows no other to what it lowers.
 
@@ -78,6 +85,7 @@ class Target:
       manual_axes: those of the enclosing `shard_map`s.
       devices: how many the program runs on.
       at_hand: False if the program will run elsewhere, as an exported one may.
+      overlaps: whether its calls may run beside matmuls, where ours gain even if XLA's are faster.
     """
 
     gpu: bool
@@ -85,6 +93,7 @@ class Target:
     manual_axes: Axes = ()
     devices: int = 1
     at_hand: bool = True
+    overlaps: bool = False
 
     @property
     def shared(self) -> bool:
@@ -135,9 +144,8 @@ class Target:
             return self.on_gpus(call.inner, call.inner_types(operands))
         if self.gpu:
             return self.plan(call, operands)
-        topology = declared(call.ranks.world) or Topology(call.ranks.world, "nvswitch")
         request = dataclasses.replace(call.request(operands), symbolic=False)
-        return route(request, Place(topology=topology))
+        return route(request, _on_a_node(call.ranks.world))
 
     def _with_matmuls(self, call: MatmulCall, operands: Types) -> Plan:
         inner = call.inner_types(operands)
@@ -169,16 +177,25 @@ class Target:
         alone = plan.route == "kernel" and not self.awaits_partitioner(call)
         return alone and self.on_hopper and call.may_prefetch(operands, plan.exchange)
 
-    def sends_ahead(self, call: Call, operands: Types) -> bool:
-        """Whether a start sends `x`. It and its finish get the same answer, whatever that adds."""
-        alone, x = call.sum_alone(), {"x": operands["x"]}
-        if not self.at_hand or self.awaits_partitioner(call) or not x["x"].shape:
-            return False
-        place = self.place(alone, x)
-        plan, (rows, columns, _) = route(alone.request(x), place), alone.message(x)
-        message = dataclasses.replace(alone.request(x), rows=rows, columns=columns)
-        one_shot = plan.route == "kernel" and plan.exchange == "one_shot"
-        return one_shot and fits_a_start(message, place)
+    def aside(self, call: Call, operands: Types, divisible: bool = False) -> Aside | None:
+        """How the call would run on the side stream, unless it cannot or that would not pay.
+
+        Off GPUs it is what a node with NVSwitch would do.
+
+        Args:
+          divisible: whether its epilogue may be left for after the finish.
+        """
+        ranks = call.ranks
+        placed = ranks.world > 1 and ranks.stacked is None and not self.awaits_partitioner(call)
+        if not (placed and self.at_hand) or type(call) not in (Call, RowCall):
+            return None
+        arrays = operands.values(), call.result_types(operands).values()
+        read, stored = (sum(a.size * a.dtype.itemsize for a in side) for side in arrays)
+        apart = divisible and call.has_epilogue and call.source == PLAIN and not ranks.has_owners
+        alone = call.sum_alone().request({"x": operands["x"]}) if apart else None
+        place = self.place(call, operands) if self.gpu else _on_a_node(ranks.world)
+        work = Work(call.request(operands), alone, read, stored)
+        return plan_aside(work, place, _config.overlap())
 
     def place(self, call: Call, operands: Types) -> Place:
         gpus = filter(_driver.is_cuda, self._local_devices()) if self.gpu else ()

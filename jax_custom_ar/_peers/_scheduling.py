@@ -16,7 +16,7 @@ _IN_TURN = ("SERIALIZE", "LHS")
 _FIELDS = (3, 3, 404)
 _OTHER_STREAM = re.compile(rf"\b({'|'.join(_compat.OTHER_STREAMS)}) =")
 # An exchange between ranks, or a placeholder that XLA's partitioner may turn into one.
-_EXCHANGE = re.compile(rf'@{_native.TARGET}(\.partitioned\(|\(.*\bgroup = "[^"])')
+_EXCHANGE = re.compile(rf'@{_native.TARGET}(\.(partitioned|start)\(|\(.*\bgroup = "[^"])')
 _CALLEE = re.compile(r'\bcall @("[^"]*"|[\w$.]+)')
 
 

@@ -26,9 +26,9 @@ def suits_a_pipeline(message: Message) -> bool:
     return message.pipelines and whole_words and message.row_bytes <= _LONGEST_ROW_BYTES
 
 
-def _multiprocessors_with_room(message: Message, world: int, workspace_bytes: int) -> int:
-    """About so many have room for their rings, which take both staging buffers."""
-    room = (workspace_bytes - (256 << 10)) // 128 * 26
+def multiprocessors_with_room(message: Message, world: int, workspace_bytes: int) -> int:
+    """About so many have room for their rings, which take both staging buffers of a channel."""
+    room = (workspace_bytes - (512 << 10)) // 128 * 26
     gathered = -(-message.gathered_row_bytes // message.row_bytes) if message.shard_residual else 1
     reads = (message.halves != "gather") + gathered * (message.halves != "scatter")
     rounds = 4 * max(1, _STEP_ROWS // world) + -(-_DEPTH // world)
@@ -42,7 +42,7 @@ def needs_a_pipeline(
     suits = suits_a_pipeline(message) and message.row_bytes >= _SHORTEST_PIPELINED_ROW_BYTES
     if message.nbytes <= LONG_BYTES or not suits:
         return False
-    with_room = _multiprocessors_with_room(message, world, workspace_bytes)
+    with_room = multiprocessors_with_room(message, world, workspace_bytes)
     if multiprocessors is not None and multiprocessors < _POLLING_MULTIPROCESSORS:
         return with_room >= min(multiprocessors, _FEWEST_MULTIPROCESSORS)
     light = message.shard_residual or not message.epilogue
@@ -62,7 +62,7 @@ def why_too_slow(
     if not suits_a_pipeline(message) or message.row_bytes < shortest:
         sizes = f"{shortest >> 10} to {_LONGEST_ROW_BYTES >> 10} KiB"
         return f"{long} with plain rows of {sizes} in whole words"
-    if _multiprocessors_with_room(message, world, workspace_bytes) < _FEWEST_MULTIPROCESSORS:
+    if multiprocessors_with_room(message, world, workspace_bytes) < _FEWEST_MULTIPROCESSORS:
         return f"{long} with a larger workspace for {world} ranks"
     # Ranks on one GPU have no link to fill, and XLA's collectives share that GPU too.
     enough = _ENOUGH_MULTIPROCESSORS if linked else _FEWEST_MULTIPROCESSORS

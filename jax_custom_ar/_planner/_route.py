@@ -10,7 +10,7 @@ from jax_custom_ar._planner._topology import Topology
 
 _FLAT_ROW_BYTES = 8192
 # A workspace has room for one row of every rank if those rows are at most this part of it.
-_WIDEST_ROW_SHARE = 12
+_WIDEST_ROW_SHARE = 18
 
 Route = Literal["kernel", "flat_kernel", "collective", "plain_jax", "empty"]
 
@@ -105,12 +105,6 @@ def flat(request: Request) -> Request:
         halves="both",
         pipelines=size * request.itemsize % 16 == 0,
     )
-
-
-def fits_a_start(request: Request, place: Place) -> bool:
-    """Whether the channel of starts holds all ranks' rows; see ffi/shared/workspace_layout.h."""
-    room = (place.workspace_bytes - (256 << 10)) // 128 * 3 - 2048
-    return (request.world or 1) * request.rows * -(-request.row_bytes // 1024) * 1024 <= room
 
 
 def needs_links(request: Request, place: Place) -> bool:

@@ -19,8 +19,6 @@ _ROW_OPERANDS = {"x", "residual"}
 def _folds_into_rows(call: Call, batched: Arrays) -> bool:
     """Whether the batch can be more rows of one call."""
     layout_counts_rows = call.ranks.shard_residual or (call.quant is not None and call.quant.tiled)
-    if "ticket" in call.operands and "x" not in batched:
-        return False  # Its start has sent these rows, and no more.
     return call.source == PLAIN and batched.keys() <= _ROW_OPERANDS and not layout_counts_rows
 
 

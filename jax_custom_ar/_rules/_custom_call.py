@@ -19,6 +19,8 @@ from jax_custom_ar._planner._route import Plan
 from jax_custom_ar._rules import _programs
 
 MAX_COLUMNS = 1 << 28
+# It has no value, and only orders a start or a finish among other work.
+TICKET = jax.core.ShapedArray((), np.uint32)
 
 _ENCODINGS: dict[type, Any] = {bool: np.int64, int: np.int64, float: np.float32, str: str}
 
@@ -30,7 +32,7 @@ def describe(call: Call, operands: Types, exchange: str) -> str:
     return f"{call.name}({operands['x'].dtype}[{shape}]{quant}) by {exchange}"
 
 
-def _encoded(attributes: dict[str, Any]) -> dict[str, Any]:
+def encoded(attributes: dict[str, Any]) -> dict[str, Any]:
     attributes = attributes | {"version": _native.ATTRIBUTE_VERSION}
     return {name: _ENCODINGS[type(value)](value) for name, value in attributes.items()}
 
@@ -53,6 +55,12 @@ def _partition(ctx: mlir.LoweringRuleContext, group: str, world: int) -> Any:
     return next(iter(rule(own, partition, group=group, world=np.int64(world))))
 
 
+def is_in_place(call: Call) -> bool:
+    """Whether the new residual takes the old one's buffer."""
+    own = call.operands if call.ranks.stacked is None else call.ranks.stacked
+    return call.in_place and "residual" in own
+
+
 def custom_call(
     ctx: mlir.LoweringRuleContext,
     args: Sequence[Any],
@@ -61,10 +69,12 @@ def custom_call(
     attributes: dict[str, Any],
     scratch: Shape | None = None,
     own: Types | None = None,
+    ticket: Any = None,
 ) -> Sequence[Any]:
     """Adds the buffers and attributes that every call has, and returns `call.results`.
 
-    `scratch` and `own` are further results, which only the call itself reads.
+    `scratch` and `own` are further results, which only the call itself reads. With a `ticket` it
+    is a start, which returns all of its buffers, its results first, and then a new ticket.
     """
     names, avals_in, args = list(call.operands), list(ctx.avals_in), list(args)
     results, avals_out, stacked = list(call.results), list(ctx.avals_out), call.ranks.stacked
@@ -78,34 +88,40 @@ def custom_call(
         avals_out.append(jax.core.ShapedArray(scratch, np.float32))
     results += own or ()
     avals_out += (own or {}).values()
-    aliases = {}
-    if call.in_place and "residual" in names and (stacked is None or "residual" in stacked):
-        aliases[names.index("residual")] = results.index("residual")
+    aliases = {names.index("residual"): results.index("residual")} if is_in_place(call) else {}
 
     attributes = attributes | call.ranks.attributes()
     attributes |= {"operands": " ".join(names), "results": " ".join(results), "group": group}
-    rule = jax.ffi.ffi_lowering(
-        _native.TARGET, operand_output_aliases=aliases, has_side_effect="ticket" in names
-    )
-    attributes = _encoded(attributes)
-    values = rule(ctx.replace(avals_in=avals_in, avals_out=avals_out), *args, **attributes)
-    return list(values)[: len(call.results)]
+    target = _native.TARGET
+    if ticket is not None:
+        # Without this, XLA could compute an operand again for the finish, and free the first.
+        args = [*stablehlo.OptimizationBarrierOp([*args, ticket]).results]
+        target, avals_in, avals_out = (
+            _native.START_TARGET,
+            [*avals_in, TICKET],
+            [*avals_out, TICKET],
+        )
+    rule = jax.ffi.ffi_lowering(target, operand_output_aliases=aliases)
+    attributes = encoded(attributes)
+    values = [*rule(ctx.replace(avals_in=avals_in, avals_out=avals_out), *args, **attributes)]
+    if ticket is None:
+        return values[: len(call.results)]
+    return [*values[:-1], *(a for at, a in enumerate(args[:-1]) if at not in aliases), values[-1]]
 
 
 def attributes_of(call: Call, operands: Types, plan: Plan, group: str) -> dict[str, Any]:
     """Those of the message, the exchange and the epilogue, for one rank's `operands`."""
     rows, length, run_rows = call.message(operands)
-    exchange = "finish" if "ticket" in operands else plan.exchange
-    keeps_rows = call.keeps_rows or "ticket" in operands or (group and call.ranks.has_owners)
+    keeps_rows = call.keeps_rows or (group and call.ranks.has_owners)
     columns = length if keeps_rows else 0
     if columns > MAX_COLUMNS:
         raise ValueError(f"x has {columns} columns; on a GPU a row has at most {MAX_COLUMNS}")
     return {
-        "call": describe(call, operands, exchange),
+        "call": describe(call, operands, plan.exchange),
         "elements": rows * length,
         "columns": columns,
         "run_rows": run_rows if group else 0,
-        "exchange": exchange,
+        "exchange": plan.exchange,
         **({"multiprocessors": plan.multiprocessors} if plan.multiprocessors else {}),
         "second_island": sum(1 << rank for island in plan.islands[1:] for rank in island),
         **call.source.attributes(),
@@ -119,9 +135,10 @@ def emit(
     call: Call,
     plan: Plan,
     group: str,
+    ticket: Any = None,
 ) -> Sequence[Any]:
     """Emits the custom call for one array."""
     operands = call.one_rank(dict(zip(call.operands, ctx.avals_in, strict=True)))
     attributes = attributes_of(call, operands, plan, group)
     scratch = call.scratch(*call.message(operands)[:2])
-    return custom_call(ctx, args, call, group, attributes, scratch)
+    return custom_call(ctx, args, call, group, attributes, scratch, ticket=ticket)

@@ -103,13 +103,6 @@ def in_steps(
 def _lower(gpu: bool, ctx: mlir.LoweringRuleContext, *args: Any, call: Call) -> Any:
     target = target_of(ctx, gpu)
     operands = call.one_rank(dict(zip(call.operands, ctx.avals_in, strict=True)))
-    if "ticket" in operands:
-        if target.sends_ahead(call, operands):
-            return launch(ctx, args, call, target.plan(call.sum_alone(), operands), target)
-        at = call.operands.index("ticket")
-        del operands["ticket"]
-        ctx = ctx.replace(avals_in=[*ctx.avals_in[:at], *ctx.avals_in[at + 1 :]])
-        call, args = call.of(operands), (*args[:at], *args[at + 1 :])
     place, plan = planned(target, call, operands)
     if plan.route == "kernel" and target.awaits_partitioner(call):
         return _automatic.lower(ctx, args, call, target, place)

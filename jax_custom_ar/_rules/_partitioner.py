@@ -32,7 +32,11 @@ Ties = Sequence[Sequence[Hashable]]
 
 @dataclasses.dataclass(frozen=True)
 class Blocks:
-    """`function` of each device's blocks. An operand with no layout keeps its sharding."""
+    """`function` of each device's blocks.
+
+    An operand with no layout keeps its sharding, and must not be read: one device may hold it
+    alone, as a callback's result, although its layout was shown as whole.
+    """
 
     function: Callable[..., Sequence[jax.Array]]
     operands: Sequence[Layout | None]
@@ -52,6 +56,7 @@ class _Pending:
     platforms: Sequence[str]
     planning: Any
     program: _programs.Program
+    x64: bool = dataclasses.field(default_factory=lambda: jax.enable_x64.value)
 
 
 _pending: weakref.WeakValueDictionary[bytes, _Pending] = weakref.WeakValueDictionary()
@@ -140,7 +145,11 @@ def _partition(shapes: Any, shardings: Any, result_shape: Any, result: Any, key:
             return present
         return _compat.hlo_sharding(NamedSharding(free, partition(layout)), len(layout))
 
-    with _places.settings_as(pending.planning), _programs.part_of(pending.program):
+    with (
+        _places.settings_as(pending.planning),
+        _programs.part_of(pending.program),
+        jax.enable_x64(pending.x64),
+    ):
         work, *_ = [choose(*found) for choose in pending.choosers]
         if isinstance(work, Blocks):
             function = work.function

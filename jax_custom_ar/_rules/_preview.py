@@ -32,9 +32,11 @@ def _buffer(value: Any) -> tuple[int, int]:
 
 def _sources(call: Any, card: Card) -> Iterator[str]:
     attributes = {named.name: named.attr.value for named in call.attributes["mhlo.backend_config"]}
-    buffers = [*map(_buffer, call.operands), *map(_buffer, call.results)]
+    starts = call.attributes["call_target_name"].value == _native.START_TARGET
+    operands, results = ([*side][: len(side) - starts] for side in (call.operands, call.results))
+    buffers = [*map(_buffer, operands), *map(_buffer, results)]
     place = card.architecture, card.multiprocessors, DEFAULT_WORKSPACE_BYTES
-    yield from _native.module.sources_of(attributes, buffers, len(call.operands), *place)
+    yield from _native.module.sources_of(attributes, buffers, len(operands), *place, starts)
     world, stacked = attributes.get("world", 1), attributes.get("ranks", 1) > 1
     for exchange in UNICAST_PROOFS if world > 1 else ():
         yield from _native.module.proof_sources(world, stacked, exchange, *place)
@@ -46,7 +48,7 @@ def kernel_sources(program: str, card: Card) -> list[str]:
 
     def visit(op: Any) -> Any:
         target = op.attributes.get("call_target_name")
-        if target is not None and target.value == _native.TARGET:
+        if target is not None and target.value in (_native.TARGET, _native.START_TARGET):
             sources.extend(_sources(op, card))
         return ir.WalkResult.ADVANCE
 

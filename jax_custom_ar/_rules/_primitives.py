@@ -38,7 +38,7 @@ def _check_replicated(call: Call, operands: Types) -> None:
 
 
 def _varying(call: Call, operands: Types, result: str) -> frozenset[Any]:
-    unused = ("ticket", *_epilogue.UNUSED_BY.get(result, ()))
+    unused = _epilogue.UNUSED_BY.get(result, ())
     used = (a for name, a in operands.items() if name not in unused)
     varying = frozenset().union(*(a.manual_axis_type.varying for a in used))
     ranks = call.ranks

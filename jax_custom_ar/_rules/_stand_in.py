@@ -123,8 +123,11 @@ def _why_xla(jaxpr: Any, target: Target) -> Iterator[str]:
         elif eqn.primitive.name == "shard_map":
             manual = (*target.manual_axes, *eqn.params["newly_manual_axes"])
             inner = dataclasses.replace(target, mesh=eqn.params["mesh"], manual_axes=manual)
-        for body in core.jaxprs_in_params(eqn.params):
-            yield from _why_xla(body, inner)
+        reasons = [r for body in core.jaxprs_in_params(eqn.params) for r in _why_xla(body, inner)]
+        hides = eqn.params.get("hides_any")
+        yield from (
+            [""] if hides and all(reasons) and hides(eqn.params["call_jaxpr"], inner) else reasons
+        )
 
 
 def _lower(

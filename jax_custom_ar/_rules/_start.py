@@ -1,104 +1,183 @@
-"""The primitive that sends a message ahead of its call.
+"""The primitives of a call that its caller starts, and finishes later.
 
-Its result is a ticket, which that call takes as one more operand. A start never changes a result,
-so wherever it cannot send it does nothing, and the call is then an ordinary one.
+A start gives its call's results, the other buffers of its exchange, and a ticket. A finish gives
+those results back. Wherever the exchange cannot run on the side stream, and under `grad` and
+`vmap`, the start is the whole call and the finish does nothing.
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax.extend.core import Primitive
-from jax.interpreters import ad, mlir
+from jax.interpreters import ad, batching, mlir
 
 from jax_custom_ar._base import _compat
-from jax_custom_ar._call._call import Call
-from jax_custom_ar._rules import _custom_call, _lowering
-from jax_custom_ar._rules._dispatch import mixes_axes
-from jax_custom_ar._rules._primitives import PRIMITIVES
+from jax_custom_ar._ir._graph import Graph, is_reshape
+from jax_custom_ar._ir._program import Step, from_jaxpr, variables
+from jax_custom_ar._ir._run import run
+from jax_custom_ar._planner._route import Plan
+from jax_custom_ar._rules import _aside, _lowering
+from jax_custom_ar._rules._stand_in import evaluate
 
 
-@dataclasses.dataclass(eq=False)
-class Progress:
-    """How far the program has come with one start."""
+@dataclasses.dataclass(eq=False, repr=False)
+class Started:
+    """One start of the work in `jaxpr`, and how far the program has come with it."""
 
+    jaxpr: Any
     source: str
     bound: bool = False  # If lowering comes before this, it is of the start alone, outside `jit`.
     finished: bool = False
 
+    def __post_init__(self) -> None:
+        self.program = from_jaxpr(self.jaxpr)
+        self.exchange, self._places = self._last_exchange()
 
-@dataclasses.dataclass(frozen=True, repr=False)
-class Start(Call):
-    @property
-    def results(self) -> tuple[str, ...]:
-        return ("ticket",)
+    @classmethod
+    def of(cls, traced: Any, source: str) -> "Started":
+        """From a jaxpr whose constants are the start's operands."""
+        types = (var.aval for var in traced.jaxpr.constvars)
+        work = jax.make_jaxpr(lambda *operands: jax.core.eval_jaxpr(traced.jaxpr, operands))
+        return cls(work(*types), source)
+
+    def __repr__(self) -> str:
+        return "..."
+
+    def _last_exchange(self) -> tuple[Step | None, list[int]]:
+        """The exchange whose results are all of the work's, and the place of each among its own."""
+        graph = Graph(self.program)
+
+        def is_free(step: Step) -> bool:
+            return is_reshape(step) or step.name == "pvary"
+
+        origins = [graph.behind(value, is_free) for value in self.program.outputs]
+        step, *others = {*map(graph.maker, origins)} or [None]
+        if others or not step or not _aside.is_exchange(step):
+            return None, []
+        places = [step.outputs.index(var) for var in variables(origins)]
+        return (step, places) if len({*places}) == len(places) else (None, [])
+
+    def order(self) -> list[int]:
+        """The places among the exchange's buffers of what the start gives."""
+        count = len(_aside.buffers_of(self.exchange)) if self.exchange else 0
+        return [*self._places, *(at for at in range(count) if at not in self._places)]
+
+    def further_types(self) -> list[Any]:
+        """Those of what the start gives beyond the results."""
+        buffers = _aside.buffers_of(self.exchange) if self.exchange else []
+        return [*(buffers[at] for at in self.order()[len(self._places) :]), _aside.TICKET]
+
+    def plan(self, ctx: mlir.LoweringRuleContext, gpu: bool) -> Plan | None:
+        call = _aside.call_of(self.exchange) if self.exchange and self.bound and gpu else None
+        aside = call and _lowering.target_of(ctx, gpu).aside(*call)
+        return aside.plan if aside else None
 
 
-def no_ticket(shape: tuple[int, ...] = ()) -> jax.Array:
-    return jnp.zeros(shape, np.uint32)
+def start(started: Started, *args: Any) -> list[Any]:
+    *given, ticket = _start_p.bind(*args, started=started)
+    given.append(_finished_p.bind(ticket, started=started))
+    started.bound = True
+    return given
 
 
-def start(call: Call, x: jax.Array, progress: Progress) -> jax.Array:
-    if mixes_axes(call):
-        return no_ticket()
-    return _start_p.bind(x, call=Start(**vars(call)), progress=progress)[0]
+def finish(started: Started, *given: Any) -> list[Any]:
+    started.finished = True
+    return _finish_p.bind(*given, started=started)
 
 
-def _types(x: Any, *, call: Start, progress: Progress) -> tuple[list[Any], set[Any]]:
-    ticket = x.update(
-        shape=() if call.ranks.stacked is None else (call.ranks.world,),
-        dtype=np.dtype(np.uint32),
-        weak_type=False,
-        sharding=x.sharding.update(spec=jax.P()),
-        manual_axis_type=x.manual_axis_type.update(varying=frozenset()),
-    )
-    return [ticket], {_compat.NamedAxisEffect(axis) for axis in call.axes}
+def _whole(started: Started, *args: Any) -> list[Any]:
+    unused = (ad.zeros_like_aval(aval) for aval in started.further_types())
+    return [*evaluate(started.jaxpr, *args), *unused]
 
 
-def _jvp(primals: Sequence[Any], _: Any, **params: Any) -> tuple[list[Any], list[Any]]:
-    (ticket,) = _start_p.bind(*primals, **params)
-    return [ticket], [ad.Zero(jax.typeof(ticket).to_tangent_aval())]
+def _forked(started: Started, plan: Plan, *args: Any) -> list[Any]:
+    program, step = started.program, started.exchange
+    assert step is not None
+    operands = run(program.replace(outputs=step.inputs).pruned(), *args)
+    *buffers, ticket = _aside.fork(step, plan, *operands, _aside.first_ticket())
+    given = [buffers[at] for at in started.order()]
+    for at, aval in enumerate(started.jaxpr.out_avals):
+        given[at] = given[at].reshape(aval.shape)
+    return [*given, ticket]
 
 
-def _batch(axis: Any, args: Any, dims: Any, *, call: Start, progress: Progress) -> Any:
-    (x,), (dim,) = args, dims
-    if axis.name in call.axes:
-        x, stacked = (x, ()) if dim is None else (jnp.moveaxis(x, dim, 0), ("x",))
-        return _start_p.bind(x, call=call.across(axes=(), stacked=stacked), progress=progress), [0]
-    if dim is None:
-        return _start_p.bind(x, call=call, progress=progress), [None]
-    # Only the finish will know whether the batch is one message or several.
-    return [no_ticket(() if call.ranks.stacked is None else (call.ranks.world,))], [None]
+def _joined(started: Started, plan: Plan, *given: Any) -> list[Any]:
+    assert started.exchange is not None
+    by_place = dict(zip(started.order(), given[:-1], strict=True))
+    buffers = [by_place[at] for at in sorted(by_place)]
+    results = _aside.join(started.exchange, plan, *buffers, given[-1])
+    return [results[at] for at in started.order()[: len(started.jaxpr.out_avals)]]
 
 
-def _lower(
-    gpu: bool, ctx: mlir.LoweringRuleContext, x: Any, *, call: Start, progress: Progress
-) -> Any:
-    if progress.bound and not progress.finished:
+def _lower_finished(ctx: mlir.LoweringRuleContext, ticket: Any, *, started: Started) -> Any:
+    if started.bound and not started.finished:
         raise ValueError(
-            f"the all_reduce_start at {progress.source} is never finished; pass what it returned "
-            "to all_reduce_finish or all_reduce_rms_norm_finish"
+            f"the start at {started.source} is never finished; pass what it returned to a finish"
         )
-    target = _lowering.target_of(ctx, gpu)
-    operands = call.one_rank({"x": ctx.avals_in[0]})
-    if not (progress.bound and target.sends_ahead(call, operands)):
-        return mlir.lower_fun(lambda: [no_ticket(ctx.avals_out[0].shape)])(ctx.replace(avals_in=()))
-    rows, columns, _ = call.message(operands)
-    attributes: dict[str, Any] = {"elements": rows * columns, "columns": columns}
-    attributes |= {"call": _custom_call.describe(call, operands, "start"), "exchange": "start"}
-    return _custom_call.custom_call(ctx, [x], call, _lowering.group_of(call, target), attributes)
+    return [ticket]
 
 
-_start_p = Primitive("all_reduce_start")
-_start_p.multiple_results = True
-_start_p.def_effectful_abstract_eval(_types)
-ad.primitive_jvps[_start_p] = _jvp
-_compat.fancy_primitive_batchers[_start_p] = _batch
-_compat.compile_when_eager(_start_p)
-_lowering.define(_start_p, _lower)
-# A message that no finish takes would hold the channel, and later starts could not send.
-for _name in ("all_reduce", "all_reduce_rms_norm"):
-    _compat.keep_unused(PRIMITIVES[_name], lambda params: "ticket" in params["call"].operands)
+def _lower_start(gpu: bool, ctx: mlir.LoweringRuleContext, *args: Any, started: Started) -> Any:
+    plan = started.plan(ctx, gpu)
+    work = functools.partial(_forked, started, plan) if plan else functools.partial(_whole, started)
+    return mlir.lower_fun(work, multiple_results=True)(ctx, *args)
+
+
+def _lower_finish(gpu: bool, ctx: mlir.LoweringRuleContext, *given: Any, started: Started) -> Any:
+    if not (plan := started.plan(ctx, gpu)):
+        return given[: len(ctx.avals_out)]
+    work = functools.partial(_joined, started, plan)
+    return mlir.lower_fun(work, multiple_results=True)(ctx, *given)
+
+
+def _start_types(*_: Any, started: Started) -> tuple[list[Any], Any]:
+    return [*started.jaxpr.out_avals, *started.further_types()], started.jaxpr.effects
+
+
+def _whole_jaxpr(started: Started) -> Any:
+    return jax.make_jaxpr(functools.partial(_whole, started))(*started.jaxpr.in_avals)
+
+
+def _batch_start(axis: Any, args: Any, dims: Any, *, started: Started) -> Any:
+    with _compat.with_axis(axis):
+        jaxpr, found = _compat.batch_jaxpr(_whole_jaxpr(started), axis, dims)
+    return evaluate(jaxpr, *args), found
+
+
+def _results(given: Sequence[Any], started: Started) -> list[Any]:
+    return [*given[: len(started.jaxpr.out_avals)]]
+
+
+def _identity_jaxpr(started: Started) -> Any:
+    types = *started.jaxpr.out_avals, *started.further_types()
+    return jax.make_jaxpr(lambda *given: _results(given, started))(*types)
+
+
+def _batch_finish(given: Any, dims: Any, *, started: Started) -> Any:
+    return _results(given, started), _results(dims, started)
+
+
+_start_p, _finish_p = Primitive("start"), Primitive("finish")
+_start_p.multiple_results = _finish_p.multiple_results = True
+_start_p.def_impl(lambda *args, started: _whole(started, *args))
+_start_p.def_effectful_abstract_eval(_start_types)
+_compat.differentiate_as(_start_p, lambda params: _whole_jaxpr(params["started"]))
+_compat.checkify_as(_start_p, lambda params: _whole_jaxpr(params["started"]))
+_compat.fancy_primitive_batchers[_start_p] = _batch_start
+_lowering.define(_start_p, _lower_start)
+
+_finish_p.def_impl(lambda *given, started: _results(given, started))
+_finish_p.def_abstract_eval(lambda *given, started: _results(given, started))
+_compat.differentiate_as(_finish_p, lambda params: _identity_jaxpr(params["started"]))
+batching.primitive_batchers[_finish_p] = _batch_finish
+_lowering.define(_finish_p, _lower_finish)
+
+# Passes a ticket on, if its start has a finish. Unlike the start, it outlasts transformations.
+_finished_p = Primitive("finished_later")
+_finished_p.def_impl(lambda ticket, started: ticket)
+_finished_p.def_abstract_eval(lambda ticket, started: ticket)
+batching.defvectorized(_finished_p)
+mlir.register_lowering(_finished_p, _lower_finished)

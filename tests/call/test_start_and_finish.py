@@ -1,4 +1,4 @@
-"""A sum that is sent by one call and taken by another."""
+"""A call that is started, and finished after other work. Small ones run aside only when forced."""
 
 import contextlib
 
@@ -9,26 +9,24 @@ import pytest
 from jax import lax
 
 import jax_custom_ar as car
-from jax_custom_ar._api import _start_and_finish
+from jax_custom_ar._base import _native
+from jax_custom_ar._planner import _long_messages
+from jax_custom_ar._rules import _aside
 from tests.support import oracle, routes
 from tests.support.oracle import BF16, F16, F32
-from tests.support.unfused import normal
+from tests.support.unfused import mesh_of, normal
 from tests.support.ways import AXIS
 
 
-@contextlib.contextmanager
-def sent_ahead(group, messages):
-    """Asserts that each rank found so many messages under way."""
+@pytest.fixture(autouse=True)
+def _forced(monkeypatch):
+    monkeypatch.setenv("JAX_CUSTOM_AR_OVERLAP", "1")
 
-    def count():
-        group.connection.check()
-        workspaces = group.connection._workspaces
-        return np.array([n for w in workspaces for n in w.each_rank(w.native.pairs).values()])
 
-    before = count()
-    with group.kernels_ran():
-        yield
-    assert group.way.kernels == "plain" or {*(count() - before)} == {messages}
+def ran_aside(group, calls):
+    """Ranks under `vmap` have no link to hide."""
+    separate = group.way.kernels != "plain" and group.way.ranks != "vmap"
+    return routes.ran_aside(group.connection, calls * separate)
 
 
 def start(x, **options):
@@ -37,7 +35,7 @@ def start(x, **options):
 
 def once_there(earlier, value):
     """`value`, after `earlier`. On a CPU, XLA drops barriers and overlaps independent calls."""
-    return jnp.where(earlier.ravel()[0] == 60000, 0, value)
+    return jnp.where(jax.tree.leaves(earlier)[0].ravel()[0] == 60000, 0, value)
 
 
 def assert_same(got, want):
@@ -70,10 +68,41 @@ def test_a_finish_gives_the_bits_of_the_whole_call(ranks, world, shape, dtype, o
 
     x, group = normal(0, world, *shape).astype(dtype), ranks(world)
     common = normal(1, *shape).astype(dtype), normal(2, shape[-1]).astype(dtype)
-    with sent_ahead(group, 2):
+    with ran_aside(group, 2), group.kernels_ran():
         got, want, between = group.agreed(group.run(fn, [x], common))
     assert_same(got, want)
     oracle.assert_equal("between", between, oracle.ordered_sum(x * 2).astype(dtype))
+
+
+CALLS = {
+    "norm": lambda x, r, **how: car.all_reduce_rms_norm(
+        x, AXIS, weight=jnp.arange(256, dtype=x.dtype), quant=car.DynamicFP8(), **how
+    ),
+    "scatter": lambda x, r, **how: car.reduce_scatter(x.reshape(2, 4, -1), AXIS, **how),
+    "scatter_norm": lambda x, r, **how: car.reduce_scatter_rms_norm(x, AXIS, residual=r, **how),
+    "gather": lambda x, r, **how: car.all_gather(r, AXIS, **how),
+    "norm_gather": lambda x, r, **how: car.rms_norm_all_gather(x[:4], AXIS, residual=r, **how),
+    "row_program": lambda x, r, **how: car.all_reduce(
+        x, AXIS, then=lambda y: (y * y, y.max(-1, keepdims=True)), **how
+    ),
+}
+
+
+@pytest.mark.parametrize("world", [2])
+@pytest.mark.parametrize(
+    ("name", "pipelined"), [*((name, True) for name in CALLS), ("scatter_norm", False)]
+)
+def test_any_collective_starts_with_its_epilogue(ranks, world, name, pipelined, monkeypatch):
+    monkeypatch.setattr(_long_messages, "needs_a_pipeline", lambda *_: pipelined)
+
+    def fn(x, r):
+        pending, own = car.start(CALLS[name], x, r, before=x, strategy="two_shot")
+        whole = CALLS[name](own, r, strategy="two_shot")
+        return car.finish(pending, after=jax.tree.leaves(whole)), whole
+
+    group, given = ranks(world), [normal(i, world, 8 // (i + 1), 256).astype(BF16) for i in (0, 1)]
+    with ran_aside(group, 1), group.kernels_ran():
+        assert_same(*group.run(fn, given))
 
 
 @pytest.mark.parametrize("world", [2])
@@ -89,73 +118,84 @@ def test_in_a_loop_with_a_rank_that_lags(ranks, world):
     x = want = np.arange(world * 2 * 512, dtype=F32).reshape(world, 2, 512) % 7
     for _ in range(9):
         want = want.sum(0) % 64 + np.arange(world)[:, None, None]
-    with sent_ahead(group := ranks(world), 9):
+    with ran_aside(group := ranks(world), 9):
         np.testing.assert_array_equal(group.run(fn, [x]), want[list(group.local_ranks)])
 
 
 @pytest.mark.parametrize("world", [2])
-@pytest.mark.parametrize("first", [0, 1])
-def test_pairs_that_xla_interleaves_are_still_right(ranks, world, first):
+@pytest.mark.parametrize(
+    "graphs", [routes.RECORD_EVERYTHING, {"xla_gpu_enable_command_buffer": ""}]
+)
+def test_several_are_under_way_at_once_and_finish_in_any_order(ranks, world, graphs):
     def fn(x):
-        one, own = start(x, before=x)
-        _start_and_finish._unfinished.clear()  # as if each were in a jitted function of its own
-        two, _ = start(once_there(one._ticket, own + 1))
-        earlier, later = (one, two)[:: -1 if first else 1]
-        earlier._ticket = once_there(two._ticket, earlier._ticket)
-        early = car.all_reduce_finish(earlier)
-        later._ticket = once_there(early, later._ticket)
-        return early, car.all_reduce_finish(later)
+        pendings = []
+        for _ in range(3):
+            pending, x = start(x, before=x)
+            x = once_there(pending._ticket, x + 1)
+            pendings.append(pending)
+        sums = [x]
+        for index in (1, 2, 0):
+            sums.append(car.finish(pendings[index], after=sums[-1]))
+        return sums[1:]
 
-    x = np.arange(world * 2 * 512, dtype=F32).reshape(world, 2, 512)
-    with sent_ahead(group := ranks(world), 1):
-        early, late = group.agreed(group.run(fn, [x]))
-    np.testing.assert_array_equal(early, x.sum(0) + world * first)
-    np.testing.assert_array_equal(late, x.sum(0) + world * (1 - first))
+    group, x = ranks(world), np.arange(world * 2 * 512, dtype=F32).reshape(world, 2, 512)
+    run = group.compile(fn, compiler_options=graphs if group.way.kernels == "cuda" else {})
+    with ran_aside(group, 9):
+        for sign in (1, -1, 1):
+            want = [sign * x.sum(0) + world * index for index in (1, 2, 0)]
+            np.testing.assert_array_equal(group.agreed(run([sign * x])), want)
 
 
+@pytest.mark.needs(kernels="cuda", ranks=("devices", "processes"))
 @pytest.mark.parametrize("world", [2])
-def test_a_finish_that_nothing_reads_still_frees_the_channel(ranks, world):
-    def fn(x):
-        pending, own = start(x, before=x)
-        car.all_reduce_finish(pending)
-        return own + 1
-
-    group, x = ranks(world), normal(0, world, 2, 64)
-    with sent_ahead(group, 2):
-        for _ in range(2):
-            np.testing.assert_array_equal(group.run(fn, [x]), x[list(group.local_ranks)] + 1)
+def test_a_start_waits_by_itself_if_its_finish_gets_other_buffers(ranks, world, monkeypatch):
+    """As if XLA had put a copy between them."""
+    usual = _aside.join
+    monkeypatch.setattr(_aside, "join", lambda s, p, y, *rest: usual(s, p, y[::-1], *rest))
+    group, x = ranks(world), normal(0, world, 4096, 512)
+    (workspace,) = group.connection._workspaces
+    before = workspace.native.overlapped_calls
+    got = group.run(lambda x: car.finish(start(x)[0]), [x])
+    assert workspace.native.overlapped_calls == before
+    oracle.assert_equal("sum", group.agreed(got), oracle.ordered_sum(x)[::-1])
 
 
 @pytest.mark.parametrize("world", [2])
 @pytest.mark.parametrize(
-    ("shape", "strategy", "messages"),
+    ("shape", "strategy", "setting", "calls"),
     [
-        ((20, 512), "one_shot", 1),
-        ((21, 512), "one_shot", 0),
-        ((2, 64), "two_shot", 0),
-        ((), "auto", 0),
+        ((64, 512), "two_shot", "1", 1),
+        ((), "one_shot", "1", 1),
+        pytest.param((2, 512), "xla", "1", 0, marks=pytest.mark.needs(collectives=True)),
+        ((2, 512), "one_shot", "auto", 0),
+        ((2, 512), "one_shot", "0", 0),
     ],
 )
-def test_what_the_channel_cannot_take_is_sent_by_the_finish(
-    ranks, world, shape, strategy, messages
+def test_what_does_not_run_aside_runs_in_turn(
+    ranks, world, shape, strategy, setting, calls, monkeypatch
 ):
-    group, x = ranks(world, workspace_bytes=2 << 20), normal(0, world, *shape).astype(BF16)
-    with sent_ahead(group, messages):
-        got = group.run(lambda x: car.all_reduce_finish(start(x, strategy=strategy)[0]), [x])
+    monkeypatch.setenv("JAX_CUSTOM_AR_OVERLAP", setting)
+    group, x = ranks(world), normal(0, world, *shape).astype(BF16)
+    with ran_aside(group, calls):
+        got = group.run(lambda x: car.finish(start(x, strategy=strategy)[0]), [x])
     oracle.assert_equal("sum", group.agreed(got), oracle.ordered_sum(x).astype(BF16))
 
 
-@routes.ON_KERNELS
+@routes.SEPARATE_RANKS
 @pytest.mark.parametrize("world", [2])
-def test_a_start_that_was_planned_for_a_larger_workspace_sends_nothing(ranks, world):
-    group, x = ranks(world, workspace_bytes=2 << 20), normal(0, world, 21, 512).astype(BF16)
+def test_a_start_that_was_planned_for_a_larger_workspace_runs_in_turn(ranks, world):
+    group, x = ranks(world, workspace_bytes=2 << 20), normal(0, world, 2, 16384).astype(BF16)
     arguments = group.put([x])
+
+    def fn(x):
+        return car.finish(car.start(car.all_reduce_rms_norm, x, AXIS, strategy="one_shot")[0])
+
     with car.declare_topology(car.Topology(world, "nvswitch")):
-        lowered = group.jit(lambda x: car.all_reduce_finish(start(x)[0])).lower(*arguments)
-    assert 'exchange = "start"' in lowered.as_text()
-    with sent_ahead(group, 0):
+        lowered = group.jit(fn).lower(*arguments)
+    assert _native.START_TARGET in lowered.as_text()
+    with ran_aside(group, 0):
         got = group.fetch(lowered.compile()(*arguments))
-    oracle.assert_equal("sum", group.agreed(got), oracle.ordered_sum(x).astype(BF16))
+    oracle.assert_equal("sum", group.agreed(got).residual, oracle.ordered_sum(x).astype(BF16))
 
 
 @pytest.mark.parametrize("world", [2])
@@ -180,13 +220,12 @@ def test_transformations_see_an_ordinary_call(ranks, world, transform):
     group, given = ranks(world), ([normal(0, world, 2, 64)], [normal(1, 2, 64)])
     got, want = (group.run(transform(fn), *given) for fn in (pair, whole))
     assert max(jax.tree.leaves(jax.tree.map(oracle.relative_error, got, want))) < 1e-6
-    with sent_ahead(group, 1):  # and the channel is free
-        group.run(pair, *given)
 
 
-@routes.ON_GPU  # On a CPU, XLA drops barriers before it schedules.
+# On a CPU, XLA drops barriers before it schedules.
+@pytest.mark.needs(kernels="cuda", ranks=("devices", "processes"))
 @pytest.mark.parametrize("world", [2])
-def test_the_work_runs_between_the_send_and_the_wait(ranks, world):
+def test_the_work_runs_between_the_start_and_the_finish(ranks, world):
     def fn(x, h):
         pending, h = start(x, before=h)
         h = car.rms_norm(h).norm
@@ -195,35 +234,48 @@ def test_the_work_runs_between_the_send_and_the_wait(ranks, world):
     group = ranks(world)
     arguments = group.put([normal(0, world, 2, 64)], [normal(1, 2, 64)])
     text = group.jit(fn).lower(*arguments).compile().as_text()
-    assert text.index(") by start") < text.index(") by none") < text.index(") by finish")
+    marks = f'"{_native.START_TARGET}"', ") by none", f'"{_native.FINISH_TARGET}"'
+    assert sorted(marks, key=text.index) == [*marks]
 
 
 @routes.SEPARATE_RANKS
 @pytest.mark.parametrize("world", [2])
 def test_a_rank_that_never_starts_fails_both_channels(ranks, world):
     def fn(x):
-        total = lax.cond(
-            lax.axis_index(AXIS) == 0,
-            lambda: car.all_reduce_finish(start(x)[0]) + 0 * x,
-            lambda: x,
-        )
-        return total
+        def both():
+            one, own = start(x, before=x)
+            two, _ = start(once_there(one._ticket, own))
+            return car.finish(two) + car.finish(one) + 0 * x
+
+        total = lax.cond(lax.axis_index(AXIS) == 0, both, lambda: x)
+        return total, car.all_reduce(once_there(total, x), AXIS, strategy="one_shot")
 
     group = ranks(world, timeout=0.5)
-    got = group.run(fn, [np.ones((world, 2, 64), F32)])
-    if 0 in group.local_ranks:
-        assert np.isnan(got[0]).all()
-        with pytest.raises(car.CollectiveError, match=r"rank 1 did not start call .* by start"):
-            group.connection.check()
+    with pytest.raises(car.CollectiveError, match=r"rank \d did not start call"):
+        with contextlib.suppress(*routes.CALL_FAILED):  # A later launch may see the failure.
+            aside, in_turn = group.run(fn, [np.ones((world, 2, 64), F32)])
+            assert 0 not in group.local_ranks or np.isnan([aside[0], in_turn[0]]).all()
+        group.connection.check()
+
+
+@routes.SEPARATE_RANKS
+@pytest.mark.parametrize("world", [2])
+def test_ranks_that_start_different_calls_are_told(ranks, world):
+    def fn(x):
+        def total(rows):
+            return car.finish(start(x[:rows])[0])[:1] + 0 * x[:1]
+
+        return lax.cond(lax.axis_index(AXIS) == 0, lambda: total(1), lambda: total(2))
+
+    group = ranks(world)
+    assert np.isnan(group.run(fn, [np.ones((world, 2, 64), F32)])).all()
+    with pytest.raises(car.CollectiveError, match="ranks disagree"):
+        group.connection.check()
 
 
 def twice(x):
     pending, _ = start(x)
     return car.all_reduce_finish(pending) + car.all_reduce_finish(pending)
-
-
-def two_at_once(x):
-    return [car.all_reduce_finish(pending) for pending, _ in [start(x), start(x)]]
 
 
 def elsewhere(x):
@@ -235,12 +287,12 @@ def elsewhere(x):
     ("fn", "message"),
     [
         (twice, "is finished already"),
-        (two_at_once, "one message under way at a time"),
         (elsewhere, "finish it where it was started"),
         (lambda x: start(x, before=x)[1], r"test_start_and_finish.py:\d+.* is never finished"),
         (lambda x: car.all_reduce_finish(start(x)), "pending is a tuple"),
         (lambda x: jax.jit(start)(x), "Pending"),
-        (lambda x: start(x.astype(int)), "x has dtype int32"),
+        (lambda x: start(x, strategy="ring"), "strategy is 'ring'"),
+        (lambda x: car.start(x, AXIS), "call is a .*; pass a collective"),
     ],
 )
 def test_misuse_is_refused_before_anything_runs(ranks, fn, message):
@@ -254,3 +306,6 @@ def test_outside_jit():
         return car.all_reduce_finish(start(x)[0])
 
     np.testing.assert_array_equal(jax.vmap(fn, axis_name=AXIS)(np.ones((3, 8), F32)), 3)
+    x = np.ones((2, 8), F32)
+    mapped = jax.shard_map(fn, mesh=mesh_of(2), in_specs=jax.P(AXIS), out_specs=jax.P())
+    np.testing.assert_array_equal(mapped(x), 2)

@@ -206,3 +206,23 @@ def put_out_of_step(group, rank, timeout):
     mine = workspace(group)
     mine.each_rank(lambda r: r == rank and mine.native.reset(r, 1 << 20, timeout))
     rendezvous(group)
+
+
+@contextlib.contextmanager
+def ran_aside(connection, exactly=None, at_least=0):
+    """Asserts that each rank ran so many kernels on its side channel.
+
+    On a GPU the program must also have gone on meanwhile, which a CPU's never does.
+    """
+
+    def counts():
+        connection.check()
+        spaces = connection._workspaces
+        aside = [n for w in spaces for n in w.each_rank(w.native.calls_aside).values()]
+        return np.array(aside), sum(w.native.overlapped_calls for w in spaces)
+
+    before = counts()
+    yield
+    aside, overlapped = (after - earlier for after, earlier in zip(counts(), before, strict=True))
+    assert (aside >= at_least).all() and (exactly is None or (aside == exactly).all()), aside
+    assert overlapped == (aside.sum() if jax.default_backend() == "gpu" else 0)

@@ -59,7 +59,8 @@ struct RecordWord {
   }
 
   CAR_DEVICE void store(Word w) const {
-    whole() ? ptx::store_if<kWordBytes>(true, at, w) : store_bytes(at, w, bytes, stride);
+    whole() ? ptx::store_if<kWordBytes, kSpec.pipelined()>(true, at, w)
+            : store_bytes(at, w, bytes, stride);
   }
 
   CAR_DEVICE Word masked(Word w) const {

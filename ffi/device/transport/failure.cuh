@@ -13,7 +13,7 @@ CAR_DEVICE Control* control_of(const Peers& peers, uint32_t rank) {
 }
 
 CAR_DEVICE Control* other_channel(const Peers& peers, Control* control) {
-  const int64_t distance = pair_control_at(peers.workspace_bytes);
+  const int64_t distance = side_channel_at(peers.workspace_bytes);
   char* at = reinterpret_cast<char*>(control) + (peers.control_at ? -distance : distance);
   return reinterpret_cast<Control*>(at);
 }

@@ -19,9 +19,6 @@ class Link {
  public:
   CAR_DEVICE explicit Link(const Params& p) : peers_(&p.peers) {}
 
-  // Before anything else, in a start or a finish.
-  CAR_DEVICE void use(const Peers& channel) { peers_ = &channel; }
-
   CAR_DEVICE uint32_t rank() const { return own_rank(*peers_); }
   CAR_DEVICE char* multicast_view() const {
     return kSpec.multicast ? peers_->multicast_view : nullptr;
@@ -36,8 +33,7 @@ class Link {
 
   // Offsets of this call's buffers in any workspace.
   CAR_DEVICE uint32_t lamport() const {
-    const uint32_t first = kSpec.paired ? peers_->lamport_at : kControlBytes;
-    return first + (epoch_ & 1 ? peers_->lamport_bytes : 0);
+    return kControlBytes + (epoch_ & 1 ? peers_->lamport_bytes : 0);
   }
   CAR_DEVICE uint32_t staging() const {
     return staging_at(peers_->lamport_bytes) + (epoch_ & 1 ? peers_->staging_bytes : 0);

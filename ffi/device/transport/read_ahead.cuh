@@ -14,6 +14,12 @@ class ReadAhead {
     ptx::start_copy_if<Evict::kNormally>(wanted, reinterpret_cast<char*>(&at(k)), from);
   }
 
+  // The same, of words that are then the first to leave the cache.
+  CAR_DEVICE void read_once_if(bool wanted, int k, const char* from) const {
+    char* first = ptx::for_copies(reinterpret_cast<char*>(&at(0)));
+    ptx::start_copy_if<Evict::kFirst>(wanted, first + k * kThreads * kWordBytes, from);
+  }
+
   // In the place of a word that cannot be copied.
   CAR_DEVICE void put(int k, Word w) const { at(k).word = w; }
 

@@ -15,7 +15,6 @@ from jax_custom_ar._planner._strategies import Request
 from jax_custom_ar._planner._topology import Topology
 
 _MODELLED_LINKS = ("nvswitch", "nvlink", "pcie")
-_MODELLED_AS = {"finish": "one_shot"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +47,7 @@ class Links:
 
     def saving_us(self, exchange: str, request: Request) -> float | None:
         """Of one run by `exchange` over one by `psum`, or None if there is no model of that."""
-        ours, topology = EXCHANGES.get(_MODELLED_AS.get(exchange, exchange)), self.topology
+        ours, topology = EXCHANGES.get(exchange), self.topology
         if ours is None:
             return None
         # A table has timed whole all-reduces, each with its epilogue.

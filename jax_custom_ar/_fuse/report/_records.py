@@ -64,6 +64,25 @@ class Site:
 
 
 @dataclasses.dataclass(frozen=True)
+class Hidden:
+    """An exchange that runs beside matmuls on GPUs. In a loop it stands for every iteration.
+
+    Attributes:
+      source: its file, line and function.
+      operand: the type of what a rank gives to it.
+      parts: into how many its rows are cut.
+      behind: the sources of the matmuls.
+      projected_saving_us: of one run, over the same call in turn.
+    """
+
+    source: str
+    operand: str
+    parts: int
+    behind: tuple[str, ...]
+    projected_saving_us: float
+
+
+@dataclasses.dataclass(frozen=True)
 class Report:
     """What a call exchanges, and who does it.
 
@@ -73,6 +92,7 @@ class Report:
       note: what could not be checked.
       collectives: all those of the compiled program. Sums that share a call are one of them.
       assumptions: what the figures rest on, in sentences.
+      hidden: the exchanges that run beside matmuls. The other fields have each whole and in turn.
     """
 
     fused: tuple[Site, ...]
@@ -80,6 +100,7 @@ class Report:
     note: str = ""
     collectives: tuple[Site, ...] = ()
     assumptions: tuple[str, ...] = ()
+    hidden: tuple[Hidden, ...] = ()
 
     @property
     def share_ours(self) -> float | None:
@@ -101,7 +122,7 @@ class Report:
         ending = (
             [*self.assumptions, self.note] if self.note else [*self.assumptions, *_totals(self)]
         )
-        parts = [title], [*_table([*self.collectives, *absent])], ending
+        parts = [title], [*_table([*self.collectives, *absent])], [*_hidden(self.hidden)], ending
         return "\n\n".join("\n".join(lines) for lines in parts if lines)
 
 
@@ -125,6 +146,22 @@ def _size(nbytes: int) -> str:
     return f"{round(nbytes / 1024**power, 1):g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
 
 
+def _short(source: str) -> str:
+    return source.removeprefix(os.path.join(os.getcwd(), ""))
+
+
+def _hidden(each: Sequence[Hidden]) -> Iterator[str]:
+    yield from ["Hidden behind matmuls, on GPUs:"] * bool(each)
+    for own, count in collections.Counter(each).items():
+        parts = f" in {own.parts} parts" * (own.parts > 1)
+        times = f"{count} x " * (count > 1)
+        saving = (
+            f"{'-' * (own.projected_saving_us < 0)}{_text.duration(abs(own.projected_saving_us))}"
+        )
+        yield f"  {times}{own.operand}{parts} at {_short(own.source)}, projected to save {saving}"
+        yield from (f"    behind {_short(source)}" for source in own.behind)
+
+
 def _row(site: Site, alike: Sequence[Site]) -> list[str]:
     """One line for all of `alike`, which differ from `site` only in how often they run."""
     axes = ",".join(map(str, site.axes)) or "?"
@@ -132,7 +169,7 @@ def _row(site: Site, alike: Sequence[Site]) -> list[str]:
     runs = "?" if site.count is None else f"{sum(own.count or 0 for own in alike):,}"
     runs += f" in {site.within}" * bool(site.within)
     direction = {None: "?", False: "forward", True: "backward"}[site.backward]
-    line = site.source.removeprefix(os.path.join(os.getcwd(), "")) or "none; XLA added it"
+    line = _short(site.source) or "none; XLA added it"
     return [
         site.kind,
         axes if in_pairs or not site.ranks else f"{axes}={site.ranks}",
