@@ -4,7 +4,6 @@ import functools
 import os
 from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +15,8 @@ from benchmarks.calls import Contenders
 from benchmarks.harness.benchmark import Benchmark, Target, grid
 from benchmarks.harness.contenders import Program
 from benchmarks.harness.placing import Mirrored, Site, Vmap
-from jax_custom_ar._measure.ranks import AXIS
+from jax_custom_ar._measure import overlap
+from jax_custom_ar._measure.ranks import AXIS, Ranks
 from jax_custom_ar._measure.timing import Case
 from jax_custom_ar._measure.workloads import xla_rms_norm
 
@@ -88,12 +88,12 @@ def _exchange(x: Array, residual: Array, weight: Array, strategy: str = "auto") 
     return out.norm, out.residual
 
 
-def _on_the_rank(site: Site, function: Callable[..., Any], check_vma: bool = False) -> Any:
+def _on_the_rank(ranks: Ranks, function: Callable[..., Any], check_vma: bool = False) -> Any:
     """A program's step. The mesh has one device, so a rank's arrays are the whole ones."""
-    if site.ranks.mesh is None:
+    if ranks.mesh is None:
         return lambda _, inputs: function(*inputs)
     specs: dict[str, Any] = {"in_specs": jax.P(), "out_specs": jax.P(), "check_vma": check_vma}
-    return lambda _, inputs: jax.shard_map(function, mesh=site.ranks.mesh, **specs)(*inputs)
+    return lambda _, inputs: jax.shard_map(function, mesh=ranks.mesh, **specs)(*inputs)
 
 
 def _decode(case: Case, site: Site, world: int, joints: dict[str, Joint]) -> Contenders:
@@ -111,7 +111,7 @@ def _decode(case: Case, site: Site, world: int, joints: dict[str, Joint]) -> Con
 
     return {
         name: Program(
-            _on_the_rank(site, functools.partial(looped, joint)),
+            _on_the_rank(site.ranks, functools.partial(looped, joint)),
             (layers, state),
             trips * len(layers),
             None if name == first else first,
@@ -135,15 +135,25 @@ def _exchanges(case: Case, site: Site) -> Contenders:
 
 
 def _start_and_finish(case: Case, site: Site) -> Contenders:
-    def whole(x: Array, h: Array, w: Layer) -> tuple[Any, Array]:
-        out = car.all_reduce_rms_norm(x, AXIS, weight=w["first"], strategy="one_shot")
-        norm, h = lax.optimization_barrier((out.norm, h))
-        return lax.optimization_barrier((norm, (h @ w["down"].T) @ w["down"]))
+    def call(x: Array, w: Layer) -> Any:
+        return car.all_reduce_rms_norm(x, AXIS, weight=w["first"], strategy="deterministic").norm
 
-    def in_two(x: Array, h: Array, w: Layer) -> tuple[Any, Array]:
-        pending, h = car.all_reduce_start(x, AXIS, before=h, strategy="one_shot")
-        h = (h @ w["down"].T) @ w["down"]
-        return car.all_reduce_rms_norm_finish(pending, after=h, weight=w["first"]).norm, h
+    def work(h: Array, w: Layer) -> Array:
+        return (h @ w["down"].T) @ w["down"]
+
+    def whole(x: Array, h: Array, w: Layer) -> tuple[Any, Array]:
+        norm, h = lax.optimization_barrier((call(x, w), h))
+        return lax.optimization_barrier((norm, work(h, w)))
+
+    def around(x: Array, h: Array, w: Layer) -> tuple[Any, Array]:
+        pending, h = car.start(call, x, w, before=h)
+        h = work(h, w)
+        return car.finish(pending, after=h), h
+
+    def beside(x: Array, h: Array, w: Layer) -> tuple[Any, Array]:
+        pending, _ = car.start(call, x, w)
+        h = pending.beside(functools.partial(work, w=w), h)
+        return car.finish(pending), h
 
     def looped(step: Callable[..., Any], layers: list[Layer], x: Array) -> Any:
         def trip(_: int, state: Any) -> Any:
@@ -155,14 +165,19 @@ def _start_and_finish(case: Case, site: Site) -> Contenders:
         return lax.fori_loop(0, trips, trip, (x, x))
 
     layers = _weights(case.columns, case.world, _DECODE_LAYERS)
-    trips, inputs = 1 if site.options.tiny else _DECODE_TRIPS, (layers, _equal_rows(0, *case[2:4]))
+    trips = 1 if site.options.tiny or case.rows > 256 else _DECODE_TRIPS
+    inputs = (layers, _equal_rows(0, *case[2:4]))
     return {
         name: Program(
-            _on_the_rank(site, functools.partial(looped, step)), inputs, trips * len(layers), like
+            _on_the_rank(site.ranks, functools.partial(looped, step)),
+            inputs,
+            trips * len(layers),
+            like,
         )
         for name, step, like in (
             ("one call", whole, None),
-            ("start and finish", in_two, "one call"),
+            ("`before` and `after`", around, "one call"),
+            ("`beside`", beside, "one call"),
         )
     }
 
@@ -177,6 +192,12 @@ _scaled.defvjp(lambda f, _, x: (f * x, None), lambda _, b, __, gradient: (b * gr
 
 
 def _long(case: Case, site: Site) -> Contenders:
+    return {**long_programs(case, site.ranks, _LONG_LAYERS)}
+
+
+def long_programs(case: Case, ranks: Ranks, count: int) -> dict[str, Program]:
+    """So many layers with no link, with their calls in turn, and as `fuse` arranges them."""
+
     def joint(name: str, a: Array, w: Array, residual: Array, weight: Array, then: Array) -> Any:
         world = case.world if name == _NO_LINK else 1
         residual += lax.psum(_scaled(world, 1, a @ w) if world > 1 else a @ w, AXIS)
@@ -197,8 +218,8 @@ def _long(case: Case, site: Site) -> Contenders:
             return backward(results)[::-1]
 
         layers = [{k: own(a) if a.ndim == 2 else a for k, a in w.items()} for w in layers]
-        with mock.patch.dict(
-            os.environ, {"JAX_CUSTOM_AR_OVERLAP": "0"} if name == _IN_TURN else {}
+        with overlap.set_to(
+            "0" if name == _IN_TURN else os.environ.get("JAX_CUSTOM_AR_OVERLAP", "")
         ):
             results = (step if name == _NO_LINK else car.fuse(step, strategy="two_shot"))(
                 layers, own(qkv)
@@ -206,10 +227,10 @@ def _long(case: Case, site: Site) -> Contenders:
         # XLA's sum over the one device only changes the type.
         return lax.psum(results, AXIS)
 
-    layers = _weights(case.columns, case.world, _LONG_LAYERS)
+    layers = _weights(case.columns, case.world, count)
     rows = _equal_rows(0, case.rows, layers[0]["qkv"].shape[1]), _equal_rows(1, *case[2:4])
     steps = {
-        name: _on_the_rank(site, functools.partial(run, name), True)
+        name: _on_the_rank(ranks, functools.partial(run, name), True)
         for name in (_NO_LINK, _IN_TURN, _OVERLAPPED)
     }
     return {
@@ -244,19 +265,22 @@ BENCHMARKS = {
     "start_and_finish": Benchmark(
         "A call beside two independent matmuls: as a start and its finish, against one call.",
         Mirrored(),
-        grid(["decode layer"], [8], (1, 4, 16), [4096]),
+        grid(["decode layer"], [8], [16], [4096])
+        + grid(["prefill layer"], [8], (2048, 8192), [4096]),
         _start_and_finish,
         ("one call",),
+        figure="patterns",
     ),
     "long_layer": Benchmark(
-        "A prefill layer and a training layer with their exchanges, against the same with none.",
+        "A prefill layer and a training layer under `fuse`, against the same calls in turn, and "
+        "against the layer with no link.",
         Mirrored(),
         grid(("prefill", "training"), [4], (4096, 16384), [4096])
         + grid(("prefill", "training"), [8], (4096, 16384), [8192]),
         _long,
-        (_NO_LINK,),
+        (_IN_TURN, _NO_LINK),
         goal=12,
-        targets=(Target(_NO_LINK, 1.15),),
+        targets=(Target(_IN_TURN, 0.88, 1.0), Target(_NO_LINK, 1.15)),
         figure="patterns",
     ),
 }

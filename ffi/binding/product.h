@@ -7,7 +7,8 @@
 
 namespace car::binding {
 
-// `buffers` are the two sides, the result and scratch. Throws std::invalid_argument unless they fit.
+// `buffers` are the two sides, the result and scratch. Throws std::invalid_argument unless they
+// fit.
 runtime::Product product_of(Attributes attributes, std::span<Buffer> buffers,
                             const runtime::Device& device);
 

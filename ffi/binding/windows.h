@@ -1,6 +1,6 @@
-// Lets a call take a run of an array's elements as a buffer, so that parts of the rows need no copy.
-// The attribute `windows` has three numbers for each: the buffer's place, its first element, and
-// how many there are. The rest of such a result is what an operand in its place held.
+// Lets a call take a run of an array's elements as a buffer, so that parts of the rows need no
+// copy. The attribute `windows` has three numbers for each: the buffer's place, its first element,
+// and how many there are. The rest of such a result is what an operand in its place held.
 #pragma once
 
 #include <span>

@@ -50,8 +50,8 @@ void cublas(const char* name, auto... arguments) {
   }
 }
 
-// Its matrices are column-major, so it makes the transpose from the sides in the other order. A plan
-// is never destroyed.
+// Its matrices are column-major, so it makes the transpose from the sides in the other order. A
+// plan is never destroyed.
 struct Plan {
   Plan(void* handle, const Product& p) {
     cublas("cublasLtMatmulDescCreate", &description, kComputeInFloat32, kFloat32);
@@ -103,8 +103,8 @@ struct Plan {
     shape = shape == k4x1 || shape == k4x2 ? k2x1 : k1x2;
     cublas("cublasLtMatmulAlgoConfigSetAttribute", paired.algorithm, kClusterShape, &shape,
            sizeof(shape));
-    const bool refused = tried("cublasLtMatmulAlgoCheck", handle, description, right, left, out, out,
-                               paired.algorithm, &checked);
+    const bool refused = tried("cublasLtMatmulAlgoCheck", handle, description, right, left, out,
+                               out, paired.algorithm, &checked);
     if (!refused && checked.scratch <= scratch) chosen = paired;
   }
 
@@ -120,9 +120,11 @@ std::pair<void*, const Plan&> plan_for(const Product& p) {
   std::lock_guard lock(mutex);
   void*& handle = handles[context()];
   if (!handle) cublas("cublasLtCreate", &handle);
-  const std::array<int64_t, 10> key{int64_t(context()), p.rows, p.columns, p.depth,
-                                    p.left_transposed, p.right_transposed, int(p.dtype),
-                                    int(p.out_dtype), p.multiprocessors, int64_t(p.scratch.size())};
+  const std::array<int64_t, 10> key{int64_t(context()), p.rows,
+                                    p.columns,          p.depth,
+                                    p.left_transposed,  p.right_transposed,
+                                    int(p.dtype),       int(p.out_dtype),
+                                    p.multiprocessors,  int64_t(p.scratch.size())};
   return {handle, plans.try_emplace(key, handle, p).first->second};
 }
 

@@ -1,8 +1,9 @@
 // A device's second stream, on which exchanges run in turn while the program goes on.
 //
 // A start launches there, and its finish makes the program's stream wait. To XLA the start's
-// buffers are in use only because the finish takes them too, and it may copy or drop one on the way.
-// So before each run both say which buffers they got, and unless those agree the start itself waits.
+// buffers are in use only because the finish takes them too, and it may copy or drop one on the
+// way. So before each run both say which buffers they got, and unless those agree the start itself
+// waits.
 #pragma once
 
 #include <cstdint>

@@ -23,6 +23,7 @@ from jax_custom_ar._rules._dispatch import dispatch
 source_info_util.register_exclusion(__file__)  # so that errors name the caller's line
 
 _Result = TypeVar("_Result")
+_Work = TypeVar("_Work")
 
 
 class Pending(Generic[_Result]):
@@ -30,13 +31,43 @@ class Pending(Generic[_Result]):
 
     def __init__(self, call: Callable[[], _Result]) -> None:
         self._trace = get_opaque_trace_state()
-        jaxpr, operands, self._rebuild = trace(call)
+        jaxpr, operands, self._rebuild = _traced(call)
         source = source_info_util.summarize(source_info_util.current())
-        self._started = _start.Started.of(jaxpr, source)
+        self._started = _start.Started(jaxpr, source)
         *self._buffers, self._ticket = _start.start(self._started, *operands)
 
     def __repr__(self) -> str:
         return f"<Pending of the start at {self._started.source}>"
+
+    def beside(self, work: Callable[..., _Work], /, *args: Any) -> _Work:
+        """`work(*args)`, after the start and before the finish. `args` are pytrees of arrays.
+
+        Its matmuls leave the exchange its multiprocessors. XLA's own would wait for those.
+        """
+        self._check()
+        inputs, structure = _arrays("args", args)
+        later = structure.unflatten(_after(leaf, self._ticket) for leaf in inputs)
+        jaxpr, operands, rebuild = _traced(lambda: work(*later))
+        results = _start.beside(self._started, jaxpr, *operands)
+        self._ticket = functools.reduce(_after, results, self._ticket)
+        return rebuild(results)
+
+    def _check(self) -> None:
+        started = f"the start at {self._started.source}"
+        if self._started.finished:
+            raise ValueError(f"{started} is finished already; use that result")
+        if self._trace != get_opaque_trace_state():
+            raise ValueError(
+                f"{started} is on the other side of a jit, loop, cond or other transformation; "
+                "finish it where it was started"
+            )
+
+
+def _traced(work: Callable[[], Any]) -> tuple[Any, list[Any], Callable[[list[Any]], Any]]:
+    """As `trace`, with the constants as the jaxpr's arguments."""
+    traced, operands, rebuild = trace(work)
+    opened = jax.make_jaxpr(lambda *own: jax.core.eval_jaxpr(traced.jaxpr, own))
+    return opened(*(var.aval for var in traced.jaxpr.constvars)), operands, rebuild
 
 
 def _arrays(name: str, tree: Any) -> tuple[list[jax.Array], Any]:
@@ -79,14 +110,7 @@ def finish(pending: Pending[_Result], *, after: Any = None) -> _Result:
     """
     if not isinstance(pending, Pending):
         raise TypeError(f"pending is a {type(pending).__name__}; pass what the start gave first")
-    started = f"the start at {pending._started.source}"
-    if pending._started.finished:
-        raise ValueError(f"{started} is finished already; use that result")
-    if pending._trace != get_opaque_trace_state():
-        raise ValueError(
-            f"{started} is on the other side of a jit, loop, cond or other transformation; finish "
-            "it where it was started"
-        )
+    pending._check()
     ticket = functools.reduce(_after, _arrays("after", after)[0], pending._ticket)
     return pending._rebuild(_start.finish(pending._started, *pending._buffers, ticket))
 

@@ -58,6 +58,7 @@ class Call:
       disabled: whether JAX_CUSTOM_AR_DISABLE was set.
       in_place: whether the new residual takes the old one's buffer. XLA copies that if it is
         needed again.
+      sums_in_place: whether a plain all-reduce's result takes the buffer of `x` in the same way.
     """
 
     source: Source = PLAIN
@@ -66,6 +67,7 @@ class Call:
     operands: tuple[str, ...] = ()
     disabled: bool = False
     in_place: bool = True
+    sums_in_place: bool = False
 
     @classmethod
     def read(

@@ -32,8 +32,8 @@ def busy(value: jax.Array, rounds: Any) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class Draw:
-    """`kind` is "sum", "norm", "fp8", "halves" for a reduce-scatter and an all-gather, "pair" for a
-    start and its finish, or "matmuls" for a norm with a matmul on either side."""
+    """`kind` is "sum", "norm", "fp8", "halves" for a reduce-scatter and an all-gather, "pair" for
+    two starts with a call beside them, or "matmuls" for a norm with a matmul on either side."""
 
     strategy: str
     sharded: bool
@@ -86,8 +86,14 @@ class Draw:
             share = car.reduce_scatter(jnp.pad(x, ((0, -rows % world), (0, 0))), AXIS, **how)
             return differs(car.all_gather(share, AXIS, **how)[:rows], signs() * total)
         if self.kind == "pair":
-            pending, own = car.all_reduce_start(x, AXIS, before=x, strategy=self.strategy)
-            return differs(car.all_reduce_finish(pending, after=-own), signs() * total)
+            how = {"strategy": self.strategy}
+            first, own = car.all_reduce_start(x, AXIS, before=x, **how)
+            # XLA's CPU runtime drops barriers, so a ticket's bits must seem to matter.
+            own = jnp.where(first._ticket**2 % 4 == 2, 0, own)
+            second, own = car.all_reduce_start(-own, AXIS, before=own, **how)
+            between = car.all_reduce(2 * own, AXIS, **how)
+            sums = -car.finish(second, after=between), car.finish(first), between / 2
+            return differs(jnp.stack(sums), signs() * total)
         if self.kind == "matmuls":
             mirror = jnp.eye(columns, dtype=self.dtype)[::-1]
             between, after = car.matmul_all_reduce_rms_norm(

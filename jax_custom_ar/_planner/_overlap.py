@@ -14,7 +14,9 @@ from jax_custom_ar._planner._strategies import Request
 # The shares of the rows that parts may have. Short ones at the ends soon have work beside them.
 SPLITS = ((1, 1), (1, 2, 1))
 # Parts must be projected to save so much of the time of all that they cut.
-LEAST_GAIN = 0.04
+LEAST_GAIN = 0.02
+# The host launches each start, its finish and their matmuls, which no command buffer holds.
+HOST_US = 110
 
 _TUNED_CARDS = re.compile(r"H[128]00|^$")
 _ALL_MULTIPROCESSORS = 132
@@ -25,7 +27,7 @@ _FILL_US = 15  # a pipeline's first and last steps
 _HANDOVER_US = 8  # to the side stream and back
 _LAUNCH_US = 4
 _TFLOPS, _MEMORY_GB_PER_S = 900, 4000
-_LAST_WAVE_US_A_DEPTH = 0.002  # what a matmul's tiles leave unused, on average
+_LAST_WAVE_US_A_DEPTH = 0.001  # what a matmul's tiles leave unused, on average
 # The side channel has room for one row of every rank if those rows are at most this part of it all.
 _WIDEST_ROW_SHARE = 320
 
@@ -71,7 +73,7 @@ def matmul_us(results: int, depth: int) -> float:
     return _LAUNCH_US + depth * (_LAST_WAVE_US_A_DEPTH + 2 * results / (_TFLOPS * 1e6))
 
 
-def memory_us(nbytes: int) -> float:
+def memory_us(nbytes: float) -> float:
     return nbytes / (_MEMORY_GB_PER_S * 1e3)
 
 

@@ -60,7 +60,7 @@ def buffers_of(step: Step) -> list[Any]:
     """The types of all that the step's exchange reads or writes, with its results first."""
     call, operands = call_of(step)
     pairs = zip(call.operands, step.inputs, strict=True)
-    read = (v.aval for n, v in pairs if n != "residual" or not _custom_call.is_in_place(call))
+    read = (v.aval for n, v in pairs if n not in _custom_call.in_place(call))
     partition = jax.core.ShapedArray((), np.uint32)
     return [*(var.aval for var in step.outputs), *_scratch_of(call, operands), *read, partition]
 

@@ -55,10 +55,12 @@ def _partition(ctx: mlir.LoweringRuleContext, group: str, world: int) -> Any:
     return next(iter(rule(own, partition, group=group, world=np.int64(world))))
 
 
-def is_in_place(call: Call) -> bool:
-    """Whether the new residual takes the old one's buffer."""
+def in_place(call: Call) -> dict[str, str]:
+    """The operands whose buffers results take, with those."""
     own = call.operands if call.ranks.stacked is None else call.ranks.stacked
-    return call.in_place and "residual" in own
+    if call.sums_in_place:
+        return {"x": "sum"}
+    return {"residual": "residual"} if call.in_place and "residual" in own else {}
 
 
 def custom_call(
@@ -88,7 +90,7 @@ def custom_call(
         avals_out.append(jax.core.ShapedArray(scratch, np.float32))
     results += own or ()
     avals_out += (own or {}).values()
-    aliases = {names.index("residual"): results.index("residual")} if is_in_place(call) else {}
+    aliases = {names.index(name): results.index(to) for name, to in in_place(call).items()}
 
     attributes = attributes | call.ranks.attributes()
     attributes |= {"operands": " ".join(names), "results": " ".join(results), "group": group}

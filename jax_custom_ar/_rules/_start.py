@@ -7,7 +7,7 @@ those results back. Wherever the exchange cannot run on the side stream, and und
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -20,6 +20,7 @@ from jax_custom_ar._ir._program import Step, from_jaxpr, variables
 from jax_custom_ar._ir._run import run
 from jax_custom_ar._planner._route import Plan
 from jax_custom_ar._rules import _aside, _lowering
+from jax_custom_ar._rules._products import Product, is_matmul
 from jax_custom_ar._rules._stand_in import evaluate
 
 
@@ -35,13 +36,6 @@ class Started:
     def __post_init__(self) -> None:
         self.program = from_jaxpr(self.jaxpr)
         self.exchange, self._places = self._last_exchange()
-
-    @classmethod
-    def of(cls, traced: Any, source: str) -> "Started":
-        """From a jaxpr whose constants are the start's operands."""
-        types = (var.aval for var in traced.jaxpr.constvars)
-        work = jax.make_jaxpr(lambda *operands: jax.core.eval_jaxpr(traced.jaxpr, operands))
-        return cls(work(*types), source)
 
     def __repr__(self) -> str:
         return "..."
@@ -86,6 +80,11 @@ def start(started: Started, *args: Any) -> list[Any]:
 def finish(started: Started, *given: Any) -> list[Any]:
     started.finished = True
     return _finish_p.bind(*given, started=started)
+
+
+def beside(started: Started, jaxpr: Any, *args: Any) -> list[Any]:
+    """The work of `jaxpr`, whose matmuls leave the exchange its multiprocessors."""
+    return _beside_p.bind(*args, call_jaxpr=jaxpr, started=started)
 
 
 def _whole(started: Started, *args: Any) -> list[Any]:
@@ -133,6 +132,25 @@ def _lower_finish(gpu: bool, ctx: mlir.LoweringRuleContext, *given: Any, started
     return mlir.lower_fun(work, multiple_results=True)(ctx, *given)
 
 
+def _lower_beside(
+    gpu: bool, ctx: mlir.LoweringRuleContext, *args: Any, call_jaxpr: Any, started: Started
+) -> Any:
+    if not (started.finished and (plan := started.plan(ctx, gpu))):
+        return _compat.lower_in_place(ctx, *args, call_jaxpr=call_jaxpr)
+    graph = Graph(from_jaxpr(call_jaxpr))
+
+    def product(step: Step, *sides: Any) -> list[Any]:
+        work = Product.of(graph, step)
+        return work(plan.multiprocessors, (None, None), *sides, _aside.first_ticket())[:1]
+
+    steps = (
+        step.replace(call=functools.partial(product, step)) if is_matmul(graph, step) else step
+        for step in graph.program.steps
+    )
+    work = functools.partial(run, graph.program.replace(steps=tuple(steps)))
+    return mlir.lower_fun(work, multiple_results=True)(ctx, *args)
+
+
 def _start_types(*_: Any, started: Started) -> tuple[list[Any], Any]:
     return [*started.jaxpr.out_avals, *started.further_types()], started.jaxpr.effects
 
@@ -141,10 +159,18 @@ def _whole_jaxpr(started: Started) -> Any:
     return jax.make_jaxpr(functools.partial(_whole, started))(*started.jaxpr.in_avals)
 
 
-def _batch_start(axis: Any, args: Any, dims: Any, *, started: Started) -> Any:
-    with _compat.with_axis(axis):
-        jaxpr, found = _compat.batch_jaxpr(_whole_jaxpr(started), axis, dims)
-    return evaluate(jaxpr, *args), found
+def _as_plain_work(primitive: Primitive, jaxpr_of: Callable[[dict[str, Any]], Any]) -> None:
+    """Outside `jit`, and under every transformation, it is `jaxpr_of(parameters)`."""
+
+    def batch(axis: Any, args: Any, dims: Any, **params: Any) -> Any:
+        with _compat.with_axis(axis):
+            jaxpr, found = _compat.batch_jaxpr(jaxpr_of(params), axis, dims)
+        return evaluate(jaxpr, *args), found
+
+    primitive.def_impl(lambda *args, **params: evaluate(jaxpr_of(params), *args))
+    _compat.differentiate_as(primitive, jaxpr_of)
+    _compat.checkify_as(primitive, jaxpr_of)
+    _compat.fancy_primitive_batchers[primitive] = batch
 
 
 def _results(given: Sequence[Any], started: Started) -> list[Any]:
@@ -162,11 +188,8 @@ def _batch_finish(given: Any, dims: Any, *, started: Started) -> Any:
 
 _start_p, _finish_p = Primitive("start"), Primitive("finish")
 _start_p.multiple_results = _finish_p.multiple_results = True
-_start_p.def_impl(lambda *args, started: _whole(started, *args))
 _start_p.def_effectful_abstract_eval(_start_types)
-_compat.differentiate_as(_start_p, lambda params: _whole_jaxpr(params["started"]))
-_compat.checkify_as(_start_p, lambda params: _whole_jaxpr(params["started"]))
-_compat.fancy_primitive_batchers[_start_p] = _batch_start
+_as_plain_work(_start_p, lambda params: _whole_jaxpr(params["started"]))
 _lowering.define(_start_p, _lower_start)
 
 _finish_p.def_impl(lambda *given, started: _results(given, started))
@@ -174,6 +197,11 @@ _finish_p.def_abstract_eval(lambda *given, started: _results(given, started))
 _compat.differentiate_as(_finish_p, lambda params: _identity_jaxpr(params["started"]))
 batching.primitive_batchers[_finish_p] = _batch_finish
 _lowering.define(_finish_p, _lower_finish)
+
+_beside_p = Primitive("beside")
+_compat.like_a_call(_beside_p)
+_as_plain_work(_beside_p, lambda params: params["call_jaxpr"])
+_lowering.define(_beside_p, _lower_beside)
 
 # Passes a ticket on, if its start has a finish. Unlike the start, it outlasts transformations.
 _finished_p = Primitive("finished_later")

@@ -38,6 +38,11 @@ def once_there(earlier, value):
     return jnp.where(jax.tree.leaves(earlier)[0].ravel()[0] == 60000, 0, value)
 
 
+def once_started(pending, value):
+    """The same for a start, whose ticket may hold anything. No square is 2 modulo 4."""
+    return jnp.where(pending._ticket**2 % 4 == 2, 0, value)
+
+
 def assert_same(got, want):
     jax.tree.map(lambda *pair: oracle.assert_equal("result", *pair), got, want)
 
@@ -106,6 +111,31 @@ def test_any_collective_starts_with_its_epilogue(ranks, world, name, pipelined, 
 
 
 @pytest.mark.parametrize("world", [2])
+@pytest.mark.parametrize(
+    "transform",
+    [lambda f: f, lambda f: jax.grad(lambda *a: f(*a)[1].sum(), 1)],
+    ids=["plain", "grad"],
+)
+def test_matmuls_beside_a_start_leave_it_room(ranks, world, transform):
+    def work(h, weights):
+        return {"out": (h @ weights[0].T) @ weights[1]}
+
+    def fn(x, h, weights):
+        pending, _ = start(x)
+        out = pending.beside(work, h, weights)["out"]
+        return car.finish(pending), out
+
+    def in_turn(x, h, weights):
+        return car.all_reduce(x, AXIS, strategy="one_shot"), work(h, weights)["out"]
+
+    group, numbers = ranks(world), lambda *shape: np.sign(normal(len(shape), *shape)).astype(BF16)
+    given = [numbers(world, 4, 64), numbers(world, 2, 3, 16)], [[numbers(8, 16), numbers(8, 24)]]
+    assert_same(*(group.run(transform(own), *given) for own in (fn, in_turn)))
+    text = group.jit(fn).lower(*group.put(*given)).as_text()
+    assert text.count(_native.PRODUCT_TARGET) == 2 * text.count(_native.START_TARGET)
+
+
+@pytest.mark.parametrize("world", [2])
 def test_in_a_loop_with_a_rank_that_lags(ranks, world):
     def fn(x):
         def step(i, x):
@@ -131,7 +161,7 @@ def test_several_are_under_way_at_once_and_finish_in_any_order(ranks, world, gra
         pendings = []
         for _ in range(3):
             pending, x = start(x, before=x)
-            x = once_there(pending._ticket, x + 1)
+            x = once_started(pending, x + 1)
             pendings.append(pending)
         sums = [x]
         for index in (1, 2, 0):
@@ -244,7 +274,7 @@ def test_a_rank_that_never_starts_fails_both_channels(ranks, world):
     def fn(x):
         def both():
             one, own = start(x, before=x)
-            two, _ = start(once_there(one._ticket, own))
+            two, _ = start(once_started(one, own))
             return car.finish(two) + car.finish(one) + 0 * x
 
         total = lax.cond(lax.axis_index(AXIS) == 0, both, lambda: x)

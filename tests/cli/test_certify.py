@@ -60,9 +60,12 @@ def test_a_job_of_processes_passes_and_leaves_a_tuning_table(certify, tmp_path):
 
 
 def test_the_other_calls_run_on_the_kernels(certify):
-    found, printed, _ = certify("one_shot,two_shot,other_calls")
+    found, printed, _ = certify("psum,one_shot,two_shot,pipelined,other_calls,overlap")
     assert set(outcomes(found).values()) == {"passed"}, printed
-    assert found.steps[-1].detail.startswith("6 cases agree")
+    assert found.steps[-2].detail.startswith("6 cases agree")
+    assert re.search(
+        r"µs in turn, .* µs beside matmuls, .* µs without fuse", found.steps[-1].detail
+    )
 
 
 def test_it_goes_on_after_a_wrong_result_and_a_hang(certify):

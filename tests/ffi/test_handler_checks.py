@@ -84,11 +84,6 @@ CALLS = {
         {"x": ROWS, "norm": ROWS, "product0": ((4, 6, 8), BF16)},
         {"version": 2, "stacked": "a next_weight0"},
     ),
-    "finish": (
-        {"x": ROWS, "ticket": ((), np.uint32)},
-        {"sum": ROWS},
-        {"version": 2, "exchange": "finish"},
-    ),
     "backward": (
         {"x": LONG, "norm_input": LONG, "residual": LONG, "weight": ((1024,), F32)},
         {"residual": LONG, "weight_total": ((1024,), F32), "bias_total": ((1024,), F32)}
@@ -129,7 +124,6 @@ def assert_refused(ranks, message, *description):
         ("expert_bias", "sum", 16),
         ("leaves", "out1", 4),
         ("matmuls", "product0", 64),
-        ("finish", "sum", 4),
         ("squares", "out0", 1),
         ("eps", "norm", float(np.array(4 / 17**0.5, BF16))),
     ],
@@ -225,9 +219,7 @@ def test_every_buffer_is_checked(ranks, name, side, role, change):
         ("matmuls", {"single": "x"}, "differs between ranks cannot be single"),
         ("matmuls", {"columns": 16}, "a matmul's rows is 24"),
         ("matmuls", {"results": "x residual product0"}, "matmuls go with a plain source and a"),
-        ("finish", {"exchange": "one_shot"}, "ticket goes with the exchanges start and finish"),
-        ("finish", {"columns": 0}, "takes plain rows"),
-        ("sum", {"exchange": "finish"}, "ticket goes with"),
+        ("sum", {"windows": "0 8"}, "windows must hold triples"),
         ("eps", {"results": "sum"}, "a plain sum takes no operand"),
         ("eps", {"stacked": "x eps"}, "eps has 1 elements, but the call needs 4"),
     ],

@@ -56,9 +56,8 @@ def test_protocol_is_safe(tmp_path, options):
     assert_safe(search(tmp_path, options, optimise=True))
 
 
-@pytest.mark.parametrize("options", ["W=2 STEPS=6", "W=3 STEPS=4"])
-def test_starts_and_finishes_are_safe_in_any_order(tmp_path, options):
-    assert_safe(search(tmp_path, options, optimise=True, model="pair.pml"))
+def test_starts_and_finishes_are_safe_in_any_order(tmp_path):
+    assert_safe(search(tmp_path, "W=2 STEPS=4", optimise=True, model="side_stream.pml"))
 
 
 @pytest.mark.parametrize(
@@ -133,16 +132,17 @@ def test_broken_protocol_is_caught(tmp_path, bug, exchanges, broken, options):
 @pytest.mark.parametrize(
     ("bug", "broken"),
     [
-        ("START_WHILE_PENDING", "NO_OVERWRITE"),
-        ("TRUST_ANY_TICKET", "RIGHT_OUTPUT"),
-        ("ONE_PAIR_BUFFER", "NO_OVERWRITE"),
-        ("ONE_CHANNEL", "RIGHT_OUTPUT"),
+        ("ONE_CHANNEL", "NO_OVERWRITE"),
+        ("NO_WAIT", "RIGHT_OUTPUT"),
+        ("TRUST_ANY_FINISH", "RIGHT_OUTPUT"),
+        ("SIDE_FILLS_GPU", DEADLOCK),
     ],
 )
 def test_broken_starts_and_finishes_are_caught(tmp_path, bug, broken):
-    options = f"BUG={bug} CHECKS={broken} STEPS=4"
-    report = search(tmp_path, options, optimise=False, deadlocks=False, model="pair.pml")
-    assert re.search(f"pan:1: {VIOLATION}", report), report
+    how = {"optimise": False, "deadlocks": broken == DEADLOCK, "model": "side_stream.pml"}
+    report = search(tmp_path, f"BUG={bug} CHECKS={broken} STEPS=3", **how)
+    finding = "invalid end state" if broken == DEADLOCK else VIOLATION
+    assert re.search(f"pan:1: {finding}", report), report
 
 
 @pytest.mark.parametrize(

@@ -14,8 +14,7 @@ from jax.interpreters import ad
 
 from jax_custom_ar._call._row_call import RowCall
 from jax_custom_ar._fuse import overlap
-from jax_custom_ar._fuse.overlap import _matmuls
-from jax_custom_ar._rules import _aside, _primitives, _row_call
+from jax_custom_ar._rules import _aside, _primitives, _products, _row_call
 from jax_custom_ar._rules._transposes import retype
 from tests.fuse import test_tangled, test_transformed
 from tests.fuse.programs import compiled
@@ -78,7 +77,7 @@ def used(monkeypatch):
 
     for stand_in in (fork, join, multiply, locally):
         monkeypatch.setattr(_aside, stand_in.__name__, stand_in)
-    monkeypatch.setattr(_matmuls, "_DTYPES", (*_matmuls._DTYPES, jnp.float32))
+    monkeypatch.setattr(_products, "_DTYPES", (*_products._DTYPES, jnp.float32))
     monkeypatch.setattr(overlap, "_may_overlap", lambda target: target.at_hand)
     monkeypatch.setenv("JAX_CUSTOM_AR_OVERLAP", "1")
     return counts

@@ -1,5 +1,6 @@
 """One rank behind the simulated link. It is given the kernels, a check, W and which two-shot."""
 
+import os
 import sys
 import time
 
@@ -80,6 +81,7 @@ def pace(ranks):
 
 
 if __name__ == "__main__":
+    os.environ["JAX_CUSTOM_AR_OVERLAP"] = "1"
     kernels, name, world, two_shot = sys.argv[1:]
     if two_shot == "pipelined":
         _long_messages.needs_a_pipeline = lambda *_: True

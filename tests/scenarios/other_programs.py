@@ -1,5 +1,7 @@
 """Two processes run different programs, whose calls have the same shape and options."""
 
+import os
+
 import jax
 import numpy as np
 import pytest
@@ -47,4 +49,5 @@ def main():
 
 
 if __name__ == "__main__":
+    os.environ["JAX_CUSTOM_AR_OVERLAP"] = "1"
     main()

@@ -85,13 +85,11 @@ def _on_ranks(world, function, *types, topology=None):
 
 def _others(x, weight):
     sums = [car.all_reduce([x, x[0]], AXIS, strategy=s) for s in ("one_shot", "two_shot")]
-    pending, _ = car.all_reduce_start(x, AXIS, strategy="one_shot")
-    pair = car.all_reduce_rms_norm_finish(pending, weight=weight).norm
-    return sums, pair, car.sharded_rms_norm(x, AXIS, weight=weight)
+    return sums, car.sharded_rms_norm(x, AXIS, weight=weight)
 
 
 def other_texts():
-    """Several arrays, the sharded norm, and a start with its finish."""
+    """Several arrays, and the sharded norm."""
     for dtype in DTYPES.values():
         for wide, world in ((dtype, 2), (jnp.float32, 8)):
             yield _on_ranks(world, _others, ((2, 4096), dtype), ((4096,), wide))

@@ -20,7 +20,7 @@ import numpy as np
 import jax_custom_ar as car
 from jax_custom_ar._base import _native, _nvrtc
 from jax_custom_ar._cli import bench, tune
-from jax_custom_ar._measure import comparison, machine, other_calls, soak, sweep
+from jax_custom_ar._measure import comparison, machine, other_calls, overlap, soak, sweep
 from jax_custom_ar._measure.ranks import Ranks
 from jax_custom_ar._measure.workloads import QUANTS, Workload, WrongResult
 from jax_custom_ar._peers._discovery import link_matrix
@@ -29,7 +29,8 @@ from jax_custom_ar._planner._exchanges import EXCHANGES, NAMED, PIPELINES
 
 # `psum` is first, since the others are held against it if it works.
 _EXCHANGES = sorted((exchange.id for exchange in NAMED), key=lambda name: name != "psum")
-NAMES = ["connect", *_EXCHANGES, "auto", "deterministic", "other_calls", "soak", "bench", "tune"]
+NAMES = ["connect", *_EXCHANGES, "auto", "deterministic", "other_calls", "overlap"]
+NAMES += ["soak", "bench", "tune"]
 
 # Each is a pattern and its options. The shapes are decode, a ragged batch and prefill.
 _PATTERNS: list[tuple[str, dict[str, Any]]] = [
@@ -168,6 +169,21 @@ def _other_calls(order: Order) -> Answer:
     return Answer("failed" if problems else "passed", detail)
 
 
+def _overlap(order: Order) -> Answer:
+    ranks = order.ranks
+    if ranks.mesh is None or not {"two_shot", "pipelined"} <= {*order.passed}:
+        return Answer("unavailable", "it needs a device for each rank, and both two-shots to pass")
+    rows, columns, rounds = (32, 256, 1) if order.quick else (8192, 8192, 7)
+    with ranks.connect() as connection:
+        try:
+            times = overlap.layer_us(ranks, rows, columns, rounds, "psum" in order.passed)
+        except WrongResult as error:
+            connection.check()
+            return Answer("failed", str(error))
+    listed = ", ".join(f"{us:,.0f} µs {name}" for name, us in times.items())
+    return Answer("passed", f"a layer of {rows:,} x {columns:,} takes {listed}")
+
+
 def _soak(order: Order) -> Answer:
     ranks, rng = order.ranks, random.Random(0)
     ours = [EXCHANGES[name] for name in order.exchanges if EXCHANGES[name].ours]
@@ -192,7 +208,8 @@ def _soak(order: Order) -> Answer:
         topologies += [sweep.favouring(name, connection.topology) for name in pipelines]
         counts = ranks.put((np.zeros(ranks.world, np.uint32), np.zeros(ranks.world, np.float32)))
         for run in range(-(-calls // (rounds * repeats * len(draws)))):
-            with car.declare_topology(topologies[run % len(programs) % len(topologies)]):
+            topology = topologies[run % len(programs) % len(topologies)]
+            with car.declare_topology(topology), overlap.set_to("1"):
                 counts = programs[run % len(programs)](counts, None)
         made, wrong = (int(max(ranks.fetch(count).values())) for count in counts)
     return Answer("failed" if wrong else "passed", f"{wrong} of {made:,} calls were wrong")
@@ -236,5 +253,5 @@ def _tune(order: Order) -> Answer:
 
 def perform(order: Order) -> Answer:
     others = {"connect": _connect, "soak": _soak, "bench": _bench, "tune": _tune}
-    others["other_calls"] = _other_calls
+    others |= {"other_calls": _other_calls, "overlap": _overlap}
     return others.get(order.name, _check)(order)

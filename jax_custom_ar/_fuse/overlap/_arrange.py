@@ -2,9 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
-from jax_custom_ar._fuse.overlap._matmuls import is_matmul, matmul_us
 from jax_custom_ar._fuse.overlap._parts import Stretch, stretch_around
 from jax_custom_ar._fuse.overlap._slots import Slot, slots_of
 from jax_custom_ar._fuse.report import _sources
@@ -15,6 +14,7 @@ from jax_custom_ar._peers._places import Target
 from jax_custom_ar._planner import _overlap
 from jax_custom_ar._planner._overlap import Aside
 from jax_custom_ar._rules import _aside
+from jax_custom_ar._rules._products import is_matmul, matmul_us
 
 _Planner = Callable[[Iterable[Step]], dict[Step, Aside]]
 
@@ -52,9 +52,10 @@ class Arrangement:
                 yield Hidden(source(step), operand, len(slots), behind, saving)
 
 
-def _us(graph: Graph, steps: Iterable[Step], slots: Iterable[Slot]) -> float:
+def _us(graph: Graph, steps: Iterable[Step], slots: Collection[Slot]) -> float:
     matmuls = (step for step in steps if is_matmul(graph, step))
-    return sum(map(matmul_us, matmuls)) + sum(slot.cost_us for slot in slots)
+    on_device = sum(map(matmul_us, matmuls)) + sum(slot.cost_us for slot in slots)
+    return max(on_device, _overlap.HOST_US * sum(bool(slot.matmuls) for slot in slots))
 
 
 def _best_parts(
@@ -104,4 +105,10 @@ def arrange(program: Program, target: Target) -> Arrangement:
         steps = tuple(new for step in program.steps for new in swaps.get(step, [step]))
         program = program.replace(steps=steps).in_order().pruned()
         slots = slots_of(Graph(program), plan(program.steps), parts)
+    in_turn = {step: Slot(aside) for step, aside in wholes.items()}
+    forced = any(aside.forced for aside in wholes.values())
+    if not forced and _us(Graph(program), program.steps, slots.values()) >= _us(
+        graph, graph.program.steps, in_turn.values()
+    ):
+        return Arrangement(graph.program, in_turn, wholes, {})
     return Arrangement(program, slots, wholes, origins)

@@ -14,10 +14,10 @@ from jax_custom_ar._call._arguments import Shape
 from jax_custom_ar._call._call import Call
 from jax_custom_ar._call._row_call import RowCall
 from jax_custom_ar._call._source import PLAIN
-from jax_custom_ar._fuse.overlap._matmuls import is_matmul
 from jax_custom_ar._ir._graph import Graph, dtype, is_reshape, shape
 from jax_custom_ar._ir._program import Step, Value, variables
 from jax_custom_ar._ir._ties import Ties, after_reshape, params_for, ties_of
+from jax_custom_ar._rules._products import is_matmul
 
 # The steps that take a part, and that put parts together. Their parameter `firsts` has the index of
 # each part's first element, if parts are contiguous.
@@ -89,6 +89,10 @@ def _shape_of_part(sizes: Shape, cut: Cut | None, share: int, pieces: int) -> Sh
     return tuple(n // pieces * share if cut and d == cut.dim else n for d, n in enumerate(sizes))
 
 
+def is_view(step: Step) -> bool:
+    return is_reshape(step) or step.name == "pvary"
+
+
 def _is_contiguous(value: Value, cut: Cut) -> bool:
     return math.prod(shape(value)[: cut.dim]) * cut.runs == 1
 
@@ -117,16 +121,18 @@ class Stretch:
     def _each(self, step: Step) -> list[Any]:
         return [*zip((*step.inputs, *step.outputs), self.steps[step], strict=True)]
 
-    def copied_bytes(self, graph: Graph) -> int:
-        """Those of the arrays that are put together again for a matmul, a call or the caller."""
+    def copied_bytes(self, graph: Graph) -> float:
+        """Those of the arrays that are put together again."""
 
-        def is_read(var: Var) -> bool:
-            users = (
+        def share(var: Var) -> float:
+            """XLA joins parts inside an elementwise reader, which slows that down."""
+            users = [
                 s for own in graph.copies(var) for s in graph.users[own] if s not in self.steps
-            )
-            return var in graph.outputs or any(
+            ]
+            stored = var in graph.outputs or any(
                 is_matmul(graph, s) or "call" in s.params for s in users
             )
+            return 1 if stored else bool(users) / 2
 
         def is_in_place(step: Step, var: Var, cut: Cut) -> bool:
             call = step.params.get("call")
@@ -137,11 +143,10 @@ class Stretch:
                 and _is_contiguous(var, cut)
             )
 
-        made = ((s, var, cut) for s in self.steps for var, cut in self._each(s)[len(s.inputs) :])
-        copied = (
-            var for step, var, cut in made if is_read(var) and not is_in_place(step, var, cut)
-        )
-        return sum(math.prod(shape(var)) * dtype(var).itemsize for var in copied)
+        makers = (step for step in self.steps if not is_view(step))
+        made = ((s, var, cut) for s in makers for var, cut in self._each(s)[len(s.inputs) :])
+        copied = (var for step, var, cut in made if not is_in_place(step, var, cut))
+        return sum(share(var) * math.prod(shape(var)) * dtype(var).itemsize for var in copied)
 
     def in_parts(self, shares: Sequence[int], exchanges: Container[Step]) -> dict[Step, Step]:
         """New steps that make the same values, each with the one that it comes from.
@@ -184,7 +189,7 @@ class Stretch:
             for var, cut in outputs:
                 join = functools.partial(_join, cut, shape(var))
                 whole = step.made_up(WHOLE, join, parts[var, cut], var, firsts=firsts(var, cut))
-                made.append(((len(self.steps), 0), whole, step))
+                made.append(((len(self.steps), 0), step if is_view(step) else whole, step))
         return {new: old for _, new, old in sorted(made, key=lambda each: each[0])}
 
 

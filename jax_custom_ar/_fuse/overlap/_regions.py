@@ -19,7 +19,6 @@ from jax_custom_ar._fuse import _either
 from jax_custom_ar._fuse._asking import Answer, Layouts, Outputs, ask, same
 from jax_custom_ar._fuse.overlap._arrange import Arrangement, arrange
 from jax_custom_ar._fuse.overlap._blocks import MOVE, Device, body_of, has_blocks
-from jax_custom_ar._fuse.overlap._matmuls import is_matmul
 from jax_custom_ar._fuse.overlap._writer import written
 from jax_custom_ar._ir._graph import CAST, PLACEMENTS, Graph, Miss, dtype, is_layout
 from jax_custom_ar._ir._program import Program, Step, Value, from_jaxpr, renamed, variables
@@ -27,6 +26,7 @@ from jax_custom_ar._ir._run import run
 from jax_custom_ar._peers._places import Target
 from jax_custom_ar._rules import _aside
 from jax_custom_ar._rules._partitioner import Blocks
+from jax_custom_ar._rules._products import is_matmul
 
 # Is shown each arrangement, and says whether it is to run.
 Judge = Callable[[Arrangement], bool]

@@ -3,10 +3,10 @@
 import dataclasses
 from collections.abc import Mapping
 
-from jax_custom_ar._fuse.overlap._matmuls import is_matmul, matmul_us
 from jax_custom_ar._ir._graph import Graph
 from jax_custom_ar._ir._program import Step
 from jax_custom_ar._planner._overlap import Aside
+from jax_custom_ar._rules._products import is_matmul, matmul_us
 
 # A matmul's operands take memory while it waits for an exchange to run beside.
 _MOST_CALLS_WAITED = 2

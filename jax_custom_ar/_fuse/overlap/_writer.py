@@ -14,23 +14,27 @@ from jax.extend.core import Var
 from jax_custom_ar._call._arguments import FLOATS
 from jax_custom_ar._call._call import Call
 from jax_custom_ar._fuse.overlap._arrange import Arrangement
-from jax_custom_ar._fuse.overlap._matmuls import Product, is_matmul
-from jax_custom_ar._fuse.overlap._parts import PART, WHOLE
+from jax_custom_ar._fuse.overlap._parts import PART, WHOLE, is_view
 from jax_custom_ar._fuse.overlap._slots import Slot, earlier_steps
-from jax_custom_ar._ir._graph import Graph, dtype, is_reshape, shape
+from jax_custom_ar._ir._graph import Graph, dtype, shape
 from jax_custom_ar._ir._program import Program, Step, Value
-from jax_custom_ar._rules import _aside
+from jax_custom_ar._rules import _aside, _primitives
 from jax_custom_ar._rules._aside import Window
+from jax_custom_ar._rules._products import Product, is_matmul
 from jax_custom_ar._rules._transposes import retype
 
 _EPILOGUE = "epilogue"
 _ALIGNMENT = 16
 
 
-def _as_planned(graph: Graph, step: Step, slot: Slot) -> list[Step]:
-    """The exchange, and then its epilogue if that runs apart."""
+def _sum(call: Call, x: Any) -> list[Any]:
+    return [_primitives.bind(call, {"x": x})["sum"]]
+
+
+def _as_planned(graph: Graph, step: Step, slot: Slot, is_part: bool) -> list[Step]:
+    """The exchange, and then its epilogue if that runs apart. For one part it does if for any."""
     call, (x, *operands) = step.params["call"], step.inputs
-    if not (slot.matmuls and slot.aside.epilogue_us):
+    if not ((slot.matmuls or is_part) and slot.aside.epilogue_us):
         residual = dict(zip(call.operands, step.inputs, strict=True)).get("residual")
         # XLA would copy one that is read again.
         free = call.in_place and residual is not None and graph.has_one_use(residual)
@@ -38,18 +42,15 @@ def _as_planned(graph: Graph, step: Step, slot: Slot) -> list[Step]:
     typed: Any = x.aval
     kind, local = typed.manual_axis_type, call.replace(collective=None)
     total = Var(typed.update(manual_axis_type=kind.update(varying=kind.varying - {*call.axes})))
+    alone = call.sum_alone().replace(sums_in_place=graph.has_one_use(x))
     results = dict(zip(call.results, step.outputs, strict=True))
     outputs = tuple(results.pop(name) for name in local.results)
     return [
-        Step(step.eqn.replace(params={"call": call.sum_alone()}), (x,), (total,)),
+        Step(step.eqn.replace(params={"call": alone}), (x,), (total,), partial(_sum, alone)),
         Step(step.eqn, (total, *operands), outputs, reads_as=(_EPILOGUE, {"call": local})),
         # With nothing to add, the residual is the sum.
         *(step.made_up("copy", partial(retype, like=v.aval), [total], v) for v in results.values()),
     ]
-
-
-def _is_view(step: Step) -> bool:
-    return is_reshape(step) or step.name == "pvary"
 
 
 class _Windows:
@@ -81,7 +82,7 @@ class _Windows:
             return var not in graph.outputs and all(
                 step is whole
                 or step.name == _EPILOGUE
-                or (_is_view(step) and is_taken(step.outputs[0]))
+                or (is_view(step) and is_taken(step.outputs[0]))
                 or (is_matmul(graph, step) and Product.of(graph, step).takes_as_stored(var))
                 for step in graph.users[var]
             )
@@ -89,7 +90,7 @@ class _Windows:
         return all(graph.maker(part, _EPILOGUE) and is_taken(part) for part in whole.inputs)
 
     def place_of(self, value: Value) -> tuple[Value, Window] | None:
-        origin = self._graph.behind(value, _is_view)
+        origin = self._graph.behind(value, is_view)
         return self._places.get(origin) if isinstance(origin, Var) else None
 
     def is_written(self, value: Value) -> bool:
@@ -97,7 +98,7 @@ class _Windows:
         return place is not None and place[0] in self.written and not self._is_cut(value)
 
     def _is_cut(self, value: Value) -> bool:
-        return bool(self._graph.maker(self._graph.behind(value, _is_view), PART))
+        return bool(self._graph.maker(self._graph.behind(value, is_view), PART))
 
 
 class _Writer:
@@ -190,7 +191,10 @@ class _Writer:
 
 def written(arrangement: Arrangement) -> Program:
     program, graph = arrangement.program, Graph(arrangement.program)
-    swaps = {step: _as_planned(graph, step, slot) for step, slot in arrangement.slots.items()}
+    swaps = {
+        step: _as_planned(graph, step, slot, step in arrangement.origins)
+        for step, slot in arrangement.slots.items()
+    }
     steps = tuple(new for step in program.steps for new in swaps.get(step, [step]))
     writer, waiting = _Writer(program.replace(steps=steps)), list[Step]()
     for step, slot in arrangement.slots.items():

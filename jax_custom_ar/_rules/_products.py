@@ -22,10 +22,12 @@ _DTYPES = (jnp.bfloat16, jnp.float16)
 def _is_widened(graph: Graph, value: Value) -> bool:
     """Whether it is made of a quantised array, which XLA's matmul would read as it is."""
     step = graph.maker(value)
-    if step and (is_layout(step) or step.name in (CAST, _TRANSPOSE, "mul", "pvary")):
-        whole = (v for v in step.inputs if step.name != "mul" or not graph.maker(v, "mul"))
-        return any(_is_widened(graph, operand) for operand in whole)
-    return dtype(value).itemsize == 1 and dtype(value).kind != "b"
+    if dtype(value).itemsize == 1:
+        return dtype(value).kind != "b"
+    if not step or not (is_layout(step) or step.name in (CAST, _TRANSPOSE, "mul", "pvary")):
+        return False
+    operands = (v for v in step.inputs if step.name != "mul" or not graph.maker(v, "mul"))
+    return any(_is_widened(graph, operand) for operand in operands)
 
 
 def is_matmul(graph: Graph, step: Step) -> bool:
