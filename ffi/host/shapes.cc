@@ -65,9 +65,11 @@ int usual_vectors(const Call& call) {
 }
 
 // With no arithmetic to hide, half a multiprocessor's threads move rows as fast as all. Its rings
-// are then half as long, and those of many ranks are more likely to stay in the cache.
+// are then half as long, and those of many ranks are more likely to stay in the cache. A gather,
+// which stores each row many times, is slower so.
 bool has_short_rounds(const Call& call) {
-  return call.spec.world >= 4 && !call.spec.norm && !call.spec.program;
+  const Spec& s = call.spec;
+  return s.world >= 4 && s.halves != Halves::kGather && !s.norm && !s.program;
 }
 
 std::array<const Tensor*, 11> tensors_of_words(const Params& p) {

@@ -39,10 +39,10 @@ _NAMES = {
 NAMES = ("rms_norm", *(name for pair in _NAMES.values() for name in pair))
 
 
-def _row_length(run: int, itemsize: int, world: int) -> int:
+def _row_length(run: int, itemsize: int, ranks: Collective) -> int:
     """The columns of the rows into which `run` consecutive elements are cut."""
-    # From four ranks on, a pipeline is faster with the usual ones; see ffi/host/shapes.cc.
-    long = run * itemsize >= _LONG_RUN_BYTES and world < 4
+    # From four ranks on, a pipeline sums the usual ones faster; see ffi/host/shapes.cc.
+    long = run * itemsize >= _LONG_RUN_BYTES and (ranks.world < 4 or ranks.halves == "gather")
     longest = _LONGEST_ROW_BYTES if long else _USUAL_ROW_BYTES
     lengths = range(longest // itemsize, _SHORTEST_ROW_BYTES // itemsize - 1, -1)
     divisors = [length for length in lengths if run % length == 0]
@@ -194,7 +194,7 @@ class Call:
             return math.prod(own[:-1]), own[-1], 0
         run = math.prod(own[ranks.dimension :])
         itemsize = operands["x"].dtype.itemsize
-        columns = own[-1] if self.keeps_rows else _row_length(run, itemsize, ranks.world)
+        columns = own[-1] if self.keeps_rows else _row_length(run, itemsize, ranks)
         return ranks.world * math.prod(own) // (columns or 1), columns, run // (columns or 1)
 
     def request(self, operands: Types) -> Request:

@@ -121,7 +121,11 @@ def test_copies_into_shared_memory_read_only_registers_that_are_set(disassemble,
     """`for_copies` in ffi/device/ptx.cuh says what ptxas otherwise does."""
     sources = {s for s in sample.matmul_sources(architecture) if "kernels/matmul" in s}
     assert len(sources) > 5
-    for source in sources:
+    texts = map(sample.text_of, sample.pipelined_calls()[::4])
+    pipelines = {s for text in texts for s in kernel_sources(text, Card(architecture, 132))}
+    pipelines = {s for s in pipelines if "kernels/pipeline" in s}
+    assert len(pipelines) > 3
+    for source in sources | pipelines:
         copies = re.findall(r"LDGSTS\S* (.*?);", disassemble(source, architecture))
         unset = [copy for copy in copies if re.search(r"desc\[UR\d*[13579]\]", copy)]
         assert copies and not unset, source

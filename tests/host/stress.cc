@@ -12,7 +12,7 @@ namespace car {
 namespace {
 
 // Small, so that the larger messages travel in pieces.
-constexpr uint32_t kWorkspaceBytes = kControlBytes + (448 << 10);
+constexpr uint32_t kWorkspaceBytes = 2 * kControlBytes + (448 << 10);
 // The epochs in headers and in flags both wrap early in a run.
 constexpr uint64_t kFirstEpoch = (uint64_t{1} << (64 - kFlagEpochShift)) - 12;
 constexpr double kTimeoutSeconds = 60;

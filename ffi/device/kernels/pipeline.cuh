@@ -246,7 +246,7 @@ class PipelinedTeam {
     const Part part = part_of(row).in_row(kScatters ? row.among_all : row.in_share);
     CAR_UNROLL
     for (int k = 0; k < K; ++k)
-      ahead_.read_once_if(row.is_real && part.valid(k), k, part.at(p_.x, k));
+      ahead_.template read_if<Evict::kFirst>(row.is_real && part.valid(k), k, part.at(p_.x, k));
   }
 
   CAR_DEVICE void fetch_sent(const Row& row, uint32_t between, int read) const {

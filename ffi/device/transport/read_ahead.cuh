@@ -10,14 +10,9 @@ template <int kDepth>
 class ReadAhead {
  public:
   // A read is any of its K words, and then `end`. There are always kDepth, even if empty.
+  template <Evict kEvict = Evict::kNormally>
   CAR_DEVICE void read_if(bool wanted, int k, const char* from) const {
-    ptx::start_copy_if<Evict::kNormally>(wanted, reinterpret_cast<char*>(&at(k)), from);
-  }
-
-  // The same, of words that are then the first to leave the cache.
-  CAR_DEVICE void read_once_if(bool wanted, int k, const char* from) const {
-    char* first = ptx::for_copies(reinterpret_cast<char*>(&at(0)));
-    ptx::start_copy_if<Evict::kFirst>(wanted, first + k * kThreads * kWordBytes, from);
+    ptx::start_copy_if<kEvict>(wanted, reinterpret_cast<char*>(&at(k)), from);
   }
 
   // In the place of a word that cannot be copied.
@@ -25,7 +20,8 @@ class ReadAhead {
 
   CAR_DEVICE void end() {
     ptx::end_copies();
-    turn_ = turn_ + 1 == kDepth ? 0 : turn_ + 1;
+    next_ += K * kThreads;
+    if (next_ >= first() + kDepth * K * kThreads) next_ -= kDepth * K * kThreads;
   }
 
   // The oldest read, whose room the next one takes. A word that it left out holds anything.
@@ -42,12 +38,11 @@ class ReadAhead {
     Word word;
   };
 
-  CAR_DEVICE Held& at(int k) const {
-    Held* first = reinterpret_cast<Held*>(ptx::dynamic_block_memory()) + ptx::thread();
-    return first[(turn_ * K + k) * kThreads];
-  }
+  CAR_DEVICE static Held* first() { return reinterpret_cast<Held*>(ptx::dynamic_block_memory()); }
+  CAR_DEVICE Held& at(int k) const { return next_[k * kThreads]; }
 
-  uint32_t turn_ = 0;
+  Held* next_ =
+      reinterpret_cast<Held*>(ptx::for_copies(reinterpret_cast<char*>(first() + ptx::thread())));
 };
 
 }  // namespace car
