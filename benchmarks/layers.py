@@ -1,7 +1,6 @@
 """One rank's share of a layer, with the GPU to itself as on a node. Attention is left out."""
 
 import functools
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +14,7 @@ from benchmarks.calls import Contenders
 from benchmarks.harness.benchmark import Benchmark, Target, grid
 from benchmarks.harness.contenders import Program
 from benchmarks.harness.placing import Mirrored, Site, Vmap
-from jax_custom_ar._measure import overlap
+from jax_custom_ar._base import _config
 from jax_custom_ar._measure.ranks import AXIS, Ranks
 from jax_custom_ar._measure.timing import Case
 from jax_custom_ar._measure.workloads import xla_rms_norm
@@ -218,9 +217,7 @@ def long_programs(case: Case, ranks: Ranks, count: int) -> dict[str, Program]:
             return backward(results)[::-1]
 
         layers = [{k: own(a) if a.ndim == 2 else a for k, a in w.items()} for w in layers]
-        with overlap.set_to(
-            "0" if name == _IN_TURN else os.environ.get("JAX_CUSTOM_AR_OVERLAP", "")
-        ):
+        with _config.overridden(OVERLAP="0" if name == _IN_TURN else _config.overlap()):
             results = (step if name == _NO_LINK else car.fuse(step, strategy="two_shot"))(
                 layers, own(qkv)
             )

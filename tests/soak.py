@@ -18,7 +18,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from jax_custom_ar._measure import overlap
+from jax_custom_ar._base import _config
 from jax_custom_ar._measure.soak import Draw, program_of
 from tests import launch, many_devices, scenarios
 from tests.support import routes, ways
@@ -58,7 +58,7 @@ def soak(group, calls, seed=0, programs=10, rounds=4, repeats=8, most_elements=1
         draws = [draw_for(route, rng, most_elements) for route in mix]
         draws += Draw.overlapping(rng, most_elements)
         fn = program_of(draws, rounds, repeats)
-        with overlap.set_to("1"):
+        with _config.overridden(OVERLAP="1"):
             lowered.append(routes.lower_for(group, mix, fn, (state, ()), donate_argnums=0))
     with ThreadPoolExecutor(4) as pool:
         compiled = list(pool.map(lambda program: program.compile(), lowered))

@@ -1,18 +1,33 @@
 """The JAX_CUSTOM_AR_* environment variables. Each is read when it is needed, never cached."""
 
+import contextlib
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 DEFAULT_TIMEOUT = 600.0
 
 _PREFIX = "JAX_CUSTOM_AR_"
 _SWITCH = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
+_overrides: list[dict[str, str]] = [{}]
+
+
+@contextlib.contextmanager
+def overridden(**values: str) -> Iterator[None]:
+    """Variables without their prefix, for all threads.
+
+    The environment must not change while a program runs: its threads read it to start a compiler.
+    """
+    _overrides.append(_overrides[-1] | values)
+    try:
+        yield
+    finally:
+        _overrides.pop()
 
 
 def _read(name: str) -> str:
-    return os.environ.get(_PREFIX + name, "").strip().lower()
+    return _overrides[-1].get(name, os.environ.get(_PREFIX + name, "")).strip().lower()
 
 
 def _invalid(name: str, choices: str) -> ValueError:

@@ -1,11 +1,8 @@
 """Checks and times prefill layers under `fuse`, with their exchanges in turn and beside matmuls."""
 
-import contextlib
-import os
 import statistics
 from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +10,7 @@ import numpy as np
 from jax import lax
 
 import jax_custom_ar as car
-from jax_custom_ar._base import _native
+from jax_custom_ar._base import _config, _native
 from jax_custom_ar._measure.clocks import Stopwatch
 from jax_custom_ar._measure.ranks import AXIS, Ranks
 from jax_custom_ar._measure.workloads import WrongResult, gaussian, relative_error, xla_rms_norm
@@ -21,11 +18,6 @@ from jax_custom_ar._measure.workloads import WrongResult, gaussian, relative_err
 IN_TURN, HIDDEN, BY_XLA = "in turn", "beside matmuls", "without fuse"
 _LAYERS, _TOLERANCE = 4, 0.02
 _Step = Callable[..., Any]
-
-
-def set_to(setting: str) -> contextlib.AbstractContextManager[object]:
-    """JAX_CUSTOM_AR_OVERLAP, for the programs that are traced and compiled meanwhile."""
-    return mock.patch.dict(os.environ, JAX_CUSTOM_AR_OVERLAP=setting)
 
 
 def _layers(own: tuple[jax.Array, ...], x: jax.Array) -> jax.Array:
@@ -54,7 +46,7 @@ def layer_us(
     x = ranks.put(gaussian((rows, columns), "bfloat16", 4), common=True)
 
     def compiled(setting: str, wrap: Callable[[_Step], _Step]) -> Any:
-        with set_to(setting):
+        with _config.overridden(OVERLAP=setting):
             return jax.jit(ranks.map(wrap(_layers), check_vma=True)).lower(own, x).compile()
 
     def fused(step: _Step) -> _Step:

@@ -1,6 +1,7 @@
 """A call that is started, and finished after other work. Small ones run aside only when forced."""
 
 import contextlib
+import os
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ import pytest
 from jax import lax
 
 import jax_custom_ar as car
-from jax_custom_ar._base import _native
+from jax_custom_ar._base import _config, _native
 from jax_custom_ar._planner import _long_messages
 from jax_custom_ar._rules import _aside
 from tests.support import oracle, routes
@@ -339,3 +340,11 @@ def test_outside_jit():
     x = np.ones((2, 8), F32)
     mapped = jax.shard_map(fn, mesh=mesh_of(2), in_specs=jax.P(AXIS), out_specs=jax.P())
     np.testing.assert_array_equal(mapped(x), 2)
+
+
+def test_a_command_sets_the_overlap_without_touching_the_environment():
+    """A program that still runs reads the environment whenever it starts a compiler."""
+    before = dict(os.environ)
+    with _config.overridden(OVERLAP="0"):
+        assert _config.overlap() == "off" and dict(os.environ) == before
+    assert _config.overlap() == "on"

@@ -18,7 +18,7 @@ import jax
 import numpy as np
 
 import jax_custom_ar as car
-from jax_custom_ar._base import _native, _nvrtc
+from jax_custom_ar._base import _config, _native, _nvrtc
 from jax_custom_ar._cli import bench, tune
 from jax_custom_ar._measure import comparison, machine, other_calls, overlap, soak, sweep
 from jax_custom_ar._measure.ranks import Ranks
@@ -209,7 +209,7 @@ def _soak(order: Order) -> Answer:
         counts = ranks.put((np.zeros(ranks.world, np.uint32), np.zeros(ranks.world, np.float32)))
         for run in range(-(-calls // (rounds * repeats * len(draws)))):
             topology = topologies[run % len(programs) % len(topologies)]
-            with car.declare_topology(topology), overlap.set_to("1"):
+            with car.declare_topology(topology), _config.overridden(OVERLAP="1"):
                 counts = programs[run % len(programs)](counts, None)
         made, wrong = (int(max(ranks.fetch(count).values())) for count in counts)
     return Answer("failed" if wrong else "passed", f"{wrong} of {made:,} calls were wrong")
