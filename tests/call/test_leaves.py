@@ -47,7 +47,7 @@ def test_each_dtype_and_each_96_leaves_take_a_launch(ranks, world, strategy):
 @pytest.mark.parametrize(("strategy", "world"), [("one_shot", 2), ("two_shot", 2)])
 def test_leaves_in_pieces(ranks, world, strategy):
     tree = [normal(i, world, 50_001 + i) for i in range(3)]
-    check_sums(ranks(world, workspace_bytes=2 << 20, multiprocessors=2), tree, strategy, 2)
+    check_sums(ranks(world, workspace_bytes=4 << 20, multiprocessors=2), tree, strategy, 2)
 
 
 @pytest.mark.parametrize("world", [2])

@@ -232,8 +232,10 @@ def test_the_kernels_run_beside_xlas_collectives(ranks, axes, stream):
     model = Model(axes, stream, devices=(*ranks(4).mesh.devices,))
     with car.connect(model.mesh, "tp") as connection, jax.set_mesh(model.mesh):
         args, first = model.arguments(), connection.epochs()
+        # By its timings XLA may give a matmul to cuBLAS, whose 32 MiB would dwarf the model.
+        options = {"xla_gpu_cublas_fallback": False}
         with jax.default_matmul_precision("highest"):
-            before, after = (jax.jit(step).lower(*args).compile() for step in steps(model))
+            before, after = (jax.jit(step).lower(*args).compile(options) for step in steps(model))
         want, *got = (jax.block_until_ready(fn(*args)) for fn in (before, after, after, after))
         connection.check()
         assert all(connection.epochs()[rank] - first[rank] >= 3 * 5 * LAYERS for rank in first)
