@@ -14,9 +14,12 @@
 #include <filesystem>
 #include <fstream>
 #include <functional>
+#include <future>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "fibers.h"
@@ -207,6 +210,14 @@ void run(Entry entry, const Spec& spec, const runtime::Grid& grid, const void* g
 // Launches that have not finished, on the null stream and on any.
 std::atomic<int> in_background, in_flight;
 
+// Each rank has a null stream of its own. This gives the end of its last launch, if there is one.
+std::future<void> follow(const Peers& peers, std::future<void> end) {
+  static auto& mutex = *new std::mutex;
+  static auto& ends = *new std::map<std::pair<const char*, uint32_t>, std::future<void>>;
+  std::lock_guard lock(mutex);
+  return std::exchange(ends[{peers.workspaces, peers.rank}], std::move(end));
+}
+
 void wait_for_zero(const std::atomic<int>& count) {
   while (count) std::this_thread::sleep_for(std::chrono::microseconds(200));
 }
@@ -396,8 +407,13 @@ void launch(Function function, const Spec& spec, const Grid& grid, const void* p
   }
   if (spec.rows == Rows::kLeaves || spec.box_rows) fault("other parameters on the null stream");
   ++in_background;
-  std::thread([=, kept = *static_cast<const Params*>(params)] {
+  const Params kept = *static_cast<const Params*>(params);
+  std::promise<void> done;
+  std::future<void> before = follow(kept.peers, done.get_future());
+  std::thread([=, done = std::move(done), before = std::move(before)]() mutable {
+    if (before.valid()) before.wait();
     run(entry, spec, grid, &kept);
+    done.set_value();
     --in_background;
     --in_flight;
   }).detach();
