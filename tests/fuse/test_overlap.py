@@ -95,7 +95,8 @@ def test_prefill_is_cut_into_parts_that_need_no_copy():
 
 
 def test_a_gradient_is_summed_beside_the_weights_gradient_in_one_part():
-    text, report = planned(dataclasses.replace(LARGE, trains=True, layers=1))
+    # With a power of two, jaxlib 0.12.1 crashes in compiling this step for CPUs, even unfused.
+    text, report = planned(dataclasses.replace(LARGE, trains=True, layers=1, features=14336))
     assert rows_started(text)[-2:] == [16384, 16384]
     assert [own.parts for own in report.hidden][-2:] == [1, 1]
 
