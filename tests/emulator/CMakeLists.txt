@@ -6,7 +6,7 @@ include(../../ffi/sources.cmake)
 find_in_package(CUDA_HEADER nvidia cu13/include/cuda_fp8.h)
 cmake_path(GET CUDA_HEADER PARENT_PATH CUDA_INCLUDE_DIR)
 
-add_library(launches OBJECT ${LAUNCH_SOURCES} instructions.cc machine.cc)
+add_library(launches OBJECT ${LAUNCH_SOURCES} instructions.cc machine.cc product.cc)
 target_include_directories(launches PUBLIC . "${FFI_DIR}")
 target_include_directories(launches SYSTEM PUBLIC "${CUDA_INCLUDE_DIR}")
 target_compile_options(launches PUBLIC -O1 -ffp-contract=off -fno-strict-aliasing)
