@@ -439,10 +439,13 @@ CAR_DEVICE bool mail_arrived(Mailbox* box, uint32_t parity) {
 
 // Copies of words into shared memory. A thread ends them in groups, which arrive in order.
 
-// `p`, in a register of each thread's own. Where ptxas 13.0 can move a part of a copy's address to
-// a uniform register, it gives a copy with a cache hint registers that nothing has set.
+// `p`, a word's address, in a register of each thread's own. Where ptxas 13.0 can move a part of a
+// copy's address to a uniform register, it gives a copy with a cache hint registers that nothing
+// has set.
 CAR_DEVICE char* for_copies(char* p) {
-  return static_cast<char*>(__cvta_shared_to_generic(from_lane(shared_address(p), thread())));
+  // Counting in words keeps its alignment known, without which a word is four loads.
+  const uint32_t own = from_lane(shared_address(p) / kWordBytes, thread());
+  return static_cast<char*>(__cvta_shared_to_generic(own * kWordBytes));
 }
 
 template <Evict kEvict>

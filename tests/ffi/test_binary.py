@@ -117,7 +117,7 @@ def test_the_module_is_within_its_budget():
 
 
 @pytest.mark.parametrize("architecture", [HOPPER, BLACKWELL])
-def test_copies_into_shared_memory_read_only_registers_that_are_set(disassemble, architecture):
+def test_copies_through_shared_memory_have_set_registers_and_whole_words(disassemble, architecture):
     """`for_copies` in ffi/device/ptx.cuh says what ptxas otherwise does."""
     sources = {s for s in sample.matmul_sources(architecture) if "kernels/matmul" in s}
     assert len(sources) > 5
@@ -125,6 +125,9 @@ def test_copies_into_shared_memory_read_only_registers_that_are_set(disassemble,
     pipelines = {s for text in texts for s in kernel_sources(text, Card(architecture, 132))}
     pipelines = {s for s in pipelines if "kernels/pipeline" in s}
     assert len(pipelines) > 3
+    for source in pipelines:
+        count = counter(disassemble(source, architecture))
+        assert count(r"LDS\.128") >= count(r"DEPBAR\.LE") > 0, source
     for source in sources | pipelines:
         copies = re.findall(r"LDGSTS\S* (.*?);", disassemble(source, architecture))
         unset = [copy for copy in copies if re.search(r"desc\[UR\d*[13579]\]", copy)]

@@ -58,8 +58,9 @@ class PipelinedTeam {
     Ending ending = ending_of(own);
     // Its operands then arrive during the peers' turns, if those need no registers for their own.
     if (!kSendsSums && own.is_real) prefetch(ending);
-    CAR_NO_UNROLL
-    for (uint32_t between = 0; between < kPipeline.peers; ++between) serve_peer(between);
+    // Without an epilogue, most of a turn is finding its reads, which unrolling does beforehand.
+    constexpr bool kUnrolls = kScatters && !kSpec.norm && !kSpec.program;
+    each<kPipeline.peers, kUnrolls>([&](int between) { serve_peer(between); });
     finish_own(own, ending);
     if constexpr (kRecords) publish();
   }
@@ -273,9 +274,9 @@ class PipelinedTeam {
     }
   }
 
-  template <int kCount, class Visit>
+  template <int kCount, bool kUnrolls = true, class Visit>
   CAR_DEVICE static void each(Visit visit) {
-    if constexpr (kCount <= (CAR_SPILLED ? 1 : 8)) {
+    if constexpr (kUnrolls && kCount <= (CAR_SPILLED ? 1 : 8)) {
       CAR_UNROLL
       for (int i = 0; i < kCount; ++i) visit(i);
     } else {
