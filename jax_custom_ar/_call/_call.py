@@ -31,6 +31,7 @@ _MULTIPROCESSORS = 160
 # Short ones spread a small share over many multiprocessors, and long ones amortise a row's waits.
 _SHORTEST_ROW_BYTES, _USUAL_ROW_BYTES, _LONGEST_ROW_BYTES = 512, 8192, 16384
 _LONG_RUN_BYTES = 128 << 10
+_USUAL_OPERATIONS, _RARE_OPERATIONS = 8, 30
 _NAMES = {
     "both": ("all_reduce", "all_reduce_rms_norm"),
     "scatter": ("reduce_scatter", "reduce_scatter_rms_norm"),
@@ -142,6 +143,13 @@ class Call:
     @property
     def has_first_norm(self) -> bool:
         return "pre_weight" in self.operands or bool(self.epilogue and self.epilogue.pre_norm)
+
+    @property
+    def operations(self) -> int:
+        """The instructions of a row program that takes about as long as the epilogue."""
+        if not self.epilogue:
+            return 0
+        return _RARE_OPERATIONS if self.quant or self.has_first_norm else _USUAL_OPERATIONS
 
     @property
     def results(self) -> tuple[str, ...]:

@@ -51,6 +51,10 @@ class RowCall(Call):
         return True
 
     @property
+    def operations(self) -> int:
+        return len(self.program.instructions)
+
+    @property
     def results(self) -> tuple[str, ...]:
         return tuple(self.program.results)
 

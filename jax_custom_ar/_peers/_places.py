@@ -189,12 +189,12 @@ class Target:
         placed = ranks.world > 1 and ranks.stacked is None and not self.awaits_partitioner(call)
         if not (placed and self.at_hand) or type(call) not in (Call, RowCall):
             return None
-        arrays = operands.values(), call.result_types(operands).values()
-        read, stored = (sum(a.size * a.dtype.itemsize for a in side) for side in arrays)
+        arrays = *operands.values(), *call.result_types(operands).values()
+        nbytes = sum(a.size * a.dtype.itemsize for a in arrays)
         apart = divisible and call.has_epilogue and call.source == PLAIN and not ranks.has_owners
         alone = call.sum_alone().request({"x": operands["x"]}) if apart else None
         place = self.place(call, operands) if self.gpu else _on_a_node(ranks.world)
-        work = Work(call.request(operands), alone, read, stored)
+        work = Work(call.request(operands), nbytes, call.operations, alone)
         return plan_aside(work, place, _config.overlap())
 
     def place(self, call: Call, operands: Types) -> Place:

@@ -5,11 +5,13 @@ All of it is tuned on Hopper, behind the simulated link.
 
 import dataclasses
 import re
+from collections.abc import Sequence
 
 from jax_custom_ar._planner import _cost_model, _exchanges, _long_messages
 from jax_custom_ar._planner._exchanges import PIPELINES, TWO_SHOT
 from jax_custom_ar._planner._route import Place, Plan, route
 from jax_custom_ar._planner._strategies import Request
+from jax_custom_ar._planner._waves import Matmul
 
 # The shares of the rows that parts may have. Short ones at the ends soon have work beside them.
 SPLITS = ((1, 1), (1, 2, 1))
@@ -19,69 +21,90 @@ LEAST_GAIN = 0.02
 HOST_US = 110
 
 _TUNED_CARDS = re.compile(r"H[128]00|^$")
-_ALL_MULTIPROCESSORS = 132
-# Without an epilogue and with one: its multiprocessors, and the GB/s that each of them stores.
-_BUDGETS = {False: (16, 44), True: (24, 33)}
+# The multiprocessors that an exchange may get, and those that fill a link, with an epilogue or not.
+_BUDGETS, _FILLING_BUDGETS = (8, 10, 12, 14, 16, 20, 24), {False: 16, True: 24}
+# What each of them loads and stores beside matmuls, and its time for one operation on one element.
+_MOVED_GB_PER_S, _OPERATION_NS = 72, 0.0055
+_FILL_US = {False: 20, True: 38}  # a pipeline's first and last steps
 _SHORTEST_US = 40  # Less than that is not worth leaving a command buffer for.
-_FILL_US = 15  # a pipeline's first and last steps
 _HANDOVER_US = 8  # to the side stream and back
+_PART_IN_TURN_US = 20  # what a part that runs in turn loses between starts
 _LAUNCH_US = 4
-_TFLOPS, _MEMORY_GB_PER_S = 900, 4000
-_LAST_WAVE_US_A_DEPTH = 0.001  # what a matmul's tiles leave unused, on average
+_MEMORY_GB_PER_S = 4000
 # The side channel has room for one row of every rank if those rows are at most this part of it all.
 _WIDEST_ROW_SHARE = 320
 
 
 @dataclasses.dataclass(frozen=True)
 class Work:
-    """A call, with the bytes of a rank's operands and results.
+    """A call, as far as its time depends on it.
 
     Attributes:
+      nbytes: those of a rank's operands and results.
+      operations: about how many its epilogue has for each element.
       sum_alone: its plain all-reduce, if the epilogue may run apart from that.
     """
 
     request: Request
-    sum_alone: Request | None
-    read_bytes: int
-    stored_bytes: int
+    nbytes: int
+    operations: int = 0
+    sum_alone: Request | None = None
 
 
 @dataclasses.dataclass(frozen=True)
-class Aside:
-    """An exchange's plan for the side stream.
+class Way:
+    """One plan of an exchange for the side stream.
 
     Attributes:
       us: how long it takes there.
-      in_turn_us: how long the whole call takes with nothing beside it.
-      forced: whether it is to run there even if that loses.
       epilogue_us: if only the sum runs there, how long the rest takes afterwards.
     """
 
     plan: Plan
     us: float
-    in_turn_us: float
-    forced: bool
     epilogue_us: float = 0
 
-    def cost_us(self, beside_us: float) -> float:
-        """What it adds to matmuls of so many µs, which do without its multiprocessors."""
-        slower = _ALL_MULTIPROCESSORS / (_ALL_MULTIPROCESSORS - self.plan.multiprocessors)
-        return max(beside_us * slower, self.us) - beside_us + self.epilogue_us + _HANDOVER_US
+    def cost_us(self, beside: Sequence[Matmul]) -> float:
+        """What it adds to these matmuls, which do without its multiprocessors."""
+        slowed = sum(matmul.us(self.plan.multiprocessors) for matmul in beside)
+        added = max(slowed, self.us) - sum(matmul.us() for matmul in beside)
+        return added + self.epilogue_us + _HANDOVER_US
 
 
-def matmul_us(results: int, depth: int) -> float:
-    return _LAUNCH_US + depth * (_LAST_WAVE_US_A_DEPTH + 2 * results / (_TFLOPS * 1e6))
+@dataclasses.dataclass(frozen=True)
+class Aside:
+    """The ways in which an exchange can run on the side stream.
+
+    Attributes:
+      usual: one that about fills the link.
+      in_turn_us: how long the whole call takes with nothing beside it.
+      forced: whether it is to run there even if that loses.
+    """
+
+    usual: Way
+    others: tuple[Way, ...]
+    in_turn_us: float
+    forced: bool
+
+    @property
+    def part_in_turn_us(self) -> float:
+        """If it is one part of a call, whose epilogue then runs apart."""
+        return self.in_turn_us + self.usual.epilogue_us + _PART_IN_TURN_US
+
+    def best(self, beside: Sequence[Matmul]) -> Way:
+        """Beside long matmuls it can do with fewer multiprocessors, or keep its epilogue."""
+        return min(self.usual, *self.others, key=lambda way: way.cost_us(beside))
 
 
 def memory_us(nbytes: float) -> float:
     return nbytes / (_MEMORY_GB_PER_S * 1e3)
 
 
-def _on_few(request: Request, stored: int, place: Place, forced: bool) -> tuple[Plan, float] | None:
-    """The plan on few multiprocessors, and its µs."""
+def _on_few(work: Work, place: Place, forced: bool, budget: int) -> Way | None:
+    request = work.request
     topology = place.topology
     assert topology is not None
-    plan, (budget, gb_per_s) = route(request, place), _BUDGETS[request.epilogue]
+    plan = route(request, place)
     modelled = topology.tuning is None and topology.link in ("nvswitch", "nvlink")
     if plan.route == "collective" and request.named == "auto" and modelled:
         plan = route(dataclasses.replace(request, strategy=TWO_SHOT.strategy), place)
@@ -98,7 +121,10 @@ def _on_few(request: Request, stored: int, place: Place, forced: bool) -> tuple[
     if plan.route != "kernel" or not (exchange in PIPELINES or (forced and fits)):
         return None
     sent = exchange.wire_bytes(topology.world, request)
-    storing_us = _FILL_US + (sent + stored) / (budget * gb_per_s * 1e3)
+    own = request.rows * request.columns / (topology.world if request.shard_residual else 1)
+    on_one_ns = (work.nbytes + 2 * sent) / _MOVED_GB_PER_S + own * work.operations * _OPERATION_NS
+    working = min(budget, max(_long_messages.multiprocessors_with_room(request, *room), 1))
+    working_us = _FILL_US[request.epilogue] + on_one_ns / working / 1e3
     plan = dataclasses.replace(
         plan,
         strategy=exchange.strategy,
@@ -106,7 +132,7 @@ def _on_few(request: Request, stored: int, place: Place, forced: bool) -> tuple[
         wire_bytes=sent,
         multiprocessors=budget,
     )
-    return plan, max(_cost_model.projected_us(exchange, request, topology), storing_us)
+    return Way(plan, max(_cost_model.projected_us(exchange, request, topology), working_us))
 
 
 def plan_aside(work: Work, place: Place, setting: str) -> Aside | None:
@@ -119,14 +145,21 @@ def plan_aside(work: Work, place: Place, setting: str) -> Aside | None:
     in_turn = route(work.request, place)
     if in_turn.route not in ("kernel", "collective"):
         return None
-    # An epilogue on every row would need several times the multiprocessors.
-    alone, epilogue_us = work.sum_alone, _LAUNCH_US + memory_us(work.read_bytes + work.stored_bytes)
-    found = _on_few(
-        alone or work.request, alone.nbytes if alone else work.stored_bytes, place, forced
-    )
-    if not found or (found[1] < _SHORTEST_US and not forced):
+
+    def whole(budget: int) -> Way | None:
+        return _on_few(work, place, forced, budget)
+
+    def apart(budget: int) -> Way | None:
+        alone = work.sum_alone
+        way = _on_few(Work(alone, 2 * alone.nbytes), place, forced, budget) if alone else None
+        return way and dataclasses.replace(way, epilogue_us=_LAUNCH_US + memory_us(work.nbytes))
+
+    filling = _FILLING_BUDGETS
+    usual = apart(filling[False]) if work.sum_alone else whole(filling[work.request.epilogue])
+    if not usual or (usual.us < _SHORTEST_US and not forced):
         return None
+    others = filter(None, (way(budget) for way in (apart, whole) for budget in _BUDGETS))
     in_turn_us = _cost_model.projected_us(
         _exchanges.by_id(in_turn.exchange), work.request, topology
     )
-    return Aside(*found, in_turn_us, forced, epilogue_us if alone else 0)
+    return Aside(usual, tuple(others), in_turn_us, forced)

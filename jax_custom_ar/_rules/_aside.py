@@ -5,7 +5,7 @@ through each in turn. Nothing but `join` may read what `fork` gives.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,19 +20,9 @@ from jax_custom_ar._ir._program import Step
 from jax_custom_ar._planner._route import Place, Plan, route
 from jax_custom_ar._rules import _custom_call, _lowering
 from jax_custom_ar._rules._custom_call import TICKET
+from jax_custom_ar._rules._windows import NO_WINDOWS, Placing, Window, spelled
 
-_BLAS_SCRATCH = jax.core.ShapedArray((32 << 20,), np.int8)  # as cuBLAS asks for on Hopper
-
-
-class Window(NamedTuple):
-    """A run of an array's elements that a call takes in its place. See ffi/binding/windows.h."""
-
-    first: int
-    length: int
-
-
-def _spelled(windows: Mapping[int, Window]) -> str:
-    return " ".join(f"{place} {w.first} {w.length}" for place, w in windows.items())
+_BLAS_SCRATCH = jax.core.ShapedArray((4 << 20,), np.int8)  # More makes no long matmul faster.
 
 
 def first_ticket() -> jax.Array:
@@ -56,19 +46,35 @@ def _scratch_of(call: Call, operands: Types) -> list[Any]:
     return [jax.core.ShapedArray(scratch, np.float32)] if scratch else []
 
 
-def buffers_of(step: Step) -> list[Any]:
-    """The types of all that the step's exchange reads or writes, with its results first."""
-    call, operands = call_of(step)
-    pairs = zip(call.operands, step.inputs, strict=True)
-    read = (v.aval for n, v in pairs if n not in _custom_call.in_place(call))
+def results_of(step: Step, placing: Placing) -> list[Any]:
+    """The types of the arrays that its results lie in."""
+    pairs = zip(step.params["call"].results, step.outputs, strict=True)
+    return [placing.wholes.get(name, var.aval) for name, var in pairs]
+
+
+def only_read(step: Step, placing: Placing = NO_WINDOWS) -> list[int]:
+    """The places of the operands whose buffers no result takes."""
+    call = step.params["call"]
+    taken = _custom_call.in_place(call, placing)
+    return [place for place, name in enumerate(call.operands) if name not in taken]
+
+
+def buffers_of(step: Step, placing: Placing = NO_WINDOWS, given: Sequence[Any] = ()) -> list[Any]:
+    """The types of all that the step's exchange reads or writes.
+
+    First come its results, and last the operands that it only reads and the partition. `given` are
+    the types of the arrays that the operands lie in, if any is a window.
+    """
+    given = given or [value.aval for value in step.inputs]
     partition = jax.core.ShapedArray((), np.uint32)
-    return [*(var.aval for var in step.outputs), *_scratch_of(call, operands), *read, partition]
+    read = (given[place] for place in only_read(step, placing))
+    return [*results_of(step, placing), *_scratch_of(*call_of(step)), *read, partition]
 
 
-def fork(step: Step, plan: Plan, *args: Any) -> list[Any]:
-    """Starts the step's exchange on its operands and a ticket. Gives its buffers, and a ticket."""
-    types = (*buffers_of(step), TICKET)
-    return _fork_p.bind(*args, call=step.params["call"], plan=plan, types=types)
+def fork(step: Step, plan: Plan, placing: Placing, *args: Any) -> list[Any]:
+    """Starts the exchange on its operands, the rests and a ticket. Gives buffers, and a ticket."""
+    types = (*buffers_of(step, placing, [*map(jax.typeof, args)]), TICKET)
+    return _fork_p.bind(*args, step=step, plan=plan, placing=placing, types=types)
 
 
 def join(step: Step, plan: Plan, *given: Any) -> list[Any]:
@@ -87,43 +93,28 @@ def multiply(
     `numbers` are the attributes that ffi/binding/product.cc reads.
     """
     attributes: dict[str, Any] = {name: np.int64(number) for name, number in numbers.items()}
-    attributes["windows"] = _spelled(windows)
+    attributes["windows"] = spelled(windows)
     types = like, _BLAS_SCRATCH, TICKET
     product, _, ticket = _bind(_native.PRODUCT_TARGET, args, types, attributes, {})
     return [product, ticket]
 
 
 def locally(
-    call: Call,
-    operands: Types,
-    windows: Mapping[str, Window],
-    results: Mapping[str, tuple[Any, Window | None]],
-    rests: Sequence[str],
-    *args: Any,
+    call: Call, operands: Types, results: Sequence[Any], placing: Placing, *args: Any
 ) -> list[Any]:
-    """A call with no exchange, whose arrays may be windows. Gives its results, and a ticket.
-
-    Args:
-      operands: their types, as the call sees them.
-      windows: of those that are such.
-      results: the type of each one's whole array, and its window in that.
-      rests: the results whose arrays are partly written already.
-      *args: the operands, those arrays, and a ticket.
-    """
+    """A call with no exchange, on what `fork` takes. Gives arrays of those types, and a ticket."""
     scratch = _scratch_of(call, operands)
-    inputs = [*operands, *(f"rest{index}" for index in range(len(rests))), "ticket"]
-    outputs = [*results, *["scratch"] * len(scratch), "ticket"]
-    every = {inputs.index(name): window for name, window in windows.items()}
-    every |= {len(inputs) + at: own for at, (_, own) in enumerate(results.values()) if own}
-    in_place = {len(operands) + at: outputs.index(name) for at, name in enumerate(rests)}
+    inputs = [*operands, *placing.rest_names, "ticket"]
+    outputs = [*call.results, *["scratch"] * len(scratch), "ticket"]
+    in_place = {inputs.index(name): outputs.index(to) for name, to in placing.in_place({}).items()}
     attributes = _custom_call.attributes_of(
         call, operands, route(call.request(operands), Place()), ""
     )
     attributes |= {"operands": " ".join(inputs), "results": " ".join(outputs)}
-    attributes = _custom_call.encoded(attributes | {"windows": _spelled(every)})
-    types = (*(aval for aval, _ in results.values()), *scratch, TICKET)
+    attributes = _custom_call.encoded(attributes | placing.attributes(inputs, outputs))
+    types = (*results, *scratch, TICKET)
     *found, ticket = _bind(_native.TARGET, args, types, attributes, in_place)
-    return [*found[: len(results)], ticket]
+    return [*found[: len(call.results)], ticket]
 
 
 def _bind(
@@ -134,11 +125,22 @@ def _bind(
 
 
 def _lower_fork(
-    gpu: bool, ctx: mlir.LoweringRuleContext, *args: Any, call: Call, plan: Plan, types: Any
+    gpu: bool,
+    ctx: mlir.LoweringRuleContext,
+    *args: Any,
+    step: Step,
+    plan: Plan,
+    placing: Placing,
+    types: Any,
 ) -> Sequence[Any]:
+    call, operands = call_of(step)
     group = _lowering.group_of(call, _lowering.target_of(ctx, gpu))
     own = ctx.replace(avals_in=ctx.avals_in[:-1], avals_out=ctx.avals_out[: len(call.results)])
-    return _custom_call.emit(own, args[:-1], call, plan, group, args[-1])
+    attributes = _custom_call.attributes_of(call, operands, plan, group)
+    scratch = call.scratch(*call.message(operands)[:2])
+    return _custom_call.custom_call(
+        own, args[:-1], call, group, attributes, scratch, ticket=args[-1], placing=placing
+    )
 
 
 def _lower_in_turn(

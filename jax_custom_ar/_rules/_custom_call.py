@@ -17,6 +17,7 @@ from jax_custom_ar._call._arguments import Shape, Types
 from jax_custom_ar._call._call import Call
 from jax_custom_ar._planner._route import Plan
 from jax_custom_ar._rules import _programs
+from jax_custom_ar._rules._windows import NO_WINDOWS, Placing
 
 MAX_COLUMNS = 1 << 28
 # It has no value, and only orders a start or a finish among other work.
@@ -55,12 +56,12 @@ def _partition(ctx: mlir.LoweringRuleContext, group: str, world: int) -> Any:
     return next(iter(rule(own, partition, group=group, world=np.int64(world))))
 
 
-def in_place(call: Call) -> dict[str, str]:
+def in_place(call: Call, placing: Placing) -> dict[str, str]:
     """The operands whose buffers results take, with those."""
     own = call.operands if call.ranks.stacked is None else call.ranks.stacked
     if call.sums_in_place:
-        return {"x": "sum"}
-    return {"residual": "residual"} if call.in_place and "residual" in own else {}
+        return placing.in_place({"x": "sum"})
+    return placing.in_place({"residual": "residual"} if call.in_place and "residual" in own else {})
 
 
 def custom_call(
@@ -72,13 +73,14 @@ def custom_call(
     scratch: Shape | None = None,
     own: Types | None = None,
     ticket: Any = None,
+    placing: Placing = NO_WINDOWS,
 ) -> Sequence[Any]:
     """Adds the buffers and attributes that every call has, and returns `call.results`.
 
     `scratch` and `own` are further results, which only the call itself reads. With a `ticket` it
     is a start, which returns all of its buffers, its results first, and then a new ticket.
     """
-    names, avals_in, args = list(call.operands), list(ctx.avals_in), list(args)
+    names, avals_in, args = [*call.operands, *placing.rest_names], list(ctx.avals_in), list(args)
     results, avals_out, stacked = list(call.results), list(ctx.avals_out), call.ranks.stacked
     if group and stacked is None:
         names.append("partition")
@@ -90,9 +92,9 @@ def custom_call(
         avals_out.append(jax.core.ShapedArray(scratch, np.float32))
     results += own or ()
     avals_out += (own or {}).values()
-    aliases = {names.index(name): results.index(to) for name, to in in_place(call).items()}
+    aliases = {names.index(name): results.index(to) for name, to in in_place(call, placing).items()}
 
-    attributes = attributes | call.ranks.attributes()
+    attributes = attributes | call.ranks.attributes() | placing.attributes(names, results)
     attributes |= {"operands": " ".join(names), "results": " ".join(results), "group": group}
     target = _native.TARGET
     if ticket is not None:
@@ -137,10 +139,9 @@ def emit(
     call: Call,
     plan: Plan,
     group: str,
-    ticket: Any = None,
 ) -> Sequence[Any]:
     """Emits the custom call for one array."""
     operands = call.one_rank(dict(zip(call.operands, ctx.avals_in, strict=True)))
     attributes = attributes_of(call, operands, plan, group)
     scratch = call.scratch(*call.message(operands)[:2])
-    return custom_call(ctx, args, call, group, attributes, scratch, ticket=ticket)
+    return custom_call(ctx, args, call, group, attributes, scratch)

@@ -11,9 +11,9 @@ from jax import lax
 
 from jax_custom_ar._ir._graph import CAST, Graph, dtype, is_layout, shape
 from jax_custom_ar._ir._program import Step, Value
-from jax_custom_ar._planner import _overlap
+from jax_custom_ar._planner._waves import Matmul
 from jax_custom_ar._rules import _aside
-from jax_custom_ar._rules._aside import Window
+from jax_custom_ar._rules._windows import Window
 
 _TRANSPOSE = "transpose"
 _DTYPES = (jnp.bfloat16, jnp.float16)
@@ -41,10 +41,11 @@ def is_matmul(graph: Graph, step: Step) -> bool:
     return usual and plain and sized and not any(_is_widened(graph, v) for v in step.inputs)
 
 
-def matmul_us(step: Step) -> float:
+def sizes_of(step: Step) -> Matmul:
     (summed, _), _ = step.params["dimension_numbers"]
     depth = math.prod(shape(step.inputs[0])[dim] for dim in summed)
-    return _overlap.matmul_us(math.prod(shape(step.outputs[0])), depth)
+    left, right = (math.prod(shape(side)) // depth for side in step.inputs)
+    return Matmul(left, right, depth)
 
 
 def _first_stored(graph: Graph, value: Value) -> int:

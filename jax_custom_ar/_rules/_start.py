@@ -22,6 +22,7 @@ from jax_custom_ar._planner._route import Plan
 from jax_custom_ar._rules import _aside, _lowering
 from jax_custom_ar._rules._products import Product, is_matmul
 from jax_custom_ar._rules._stand_in import evaluate
+from jax_custom_ar._rules._windows import NO_WINDOWS
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -67,7 +68,7 @@ class Started:
     def plan(self, ctx: mlir.LoweringRuleContext, gpu: bool) -> Plan | None:
         call = _aside.call_of(self.exchange) if self.exchange and self.bound and gpu else None
         aside = call and _lowering.target_of(ctx, gpu).aside(*call)
-        return aside.plan if aside else None
+        return aside.usual.plan if aside else None
 
 
 def start(started: Started, *args: Any) -> list[Any]:
@@ -96,7 +97,7 @@ def _forked(started: Started, plan: Plan, *args: Any) -> list[Any]:
     program, step = started.program, started.exchange
     assert step is not None
     operands = run(program.replace(outputs=step.inputs).pruned(), *args)
-    *buffers, ticket = _aside.fork(step, plan, *operands, _aside.first_ticket())
+    *buffers, ticket = _aside.fork(step, plan, NO_WINDOWS, *operands, _aside.first_ticket())
     given = [buffers[at] for at in started.order()]
     for at, aval in enumerate(started.jaxpr.out_avals):
         given[at] = given[at].reshape(aval.shape)

@@ -10,7 +10,7 @@ import pytest
 import jax_custom_ar as car
 from jax_custom_ar._call._call import Call
 from jax_custom_ar._rules import _aside
-from jax_custom_ar._rules._aside import Window
+from jax_custom_ar._rules._windows import Placing, Window
 from tests.support import routes
 from tests.support.oracle import BF16, F16, F32
 from tests.support.unfused import normal
@@ -75,8 +75,9 @@ def test_norms_of_parts_fill_the_arrays_of_the_whole_norm():
         for first, end in (6, 8), (0, 2), (2, 6):
             part, window = x[first:end], Window(first * 264, (end - first) * 264)
             call, operands = Call.read(part, None, {"residual": part})
-            results = dict.fromkeys(call.results, (jax.typeof(x), window))
-            given = call, operands, {"residual": window}, results, call.results[: len(wholes)]
+            results = dict.fromkeys(call.results, window)
+            placing = Placing({"residual": window}, results, rests=call.results[: len(wholes)])
+            given = call, operands, [jax.typeof(x)] * len(results), placing
             *wholes, ticket = _aside.locally(*given, part, residual, *wholes, ticket)
         return dict(zip(call.results, wholes, strict=True))
 

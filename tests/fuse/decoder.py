@@ -1,6 +1,7 @@
 """A bfloat16 decoder with attention, in the forms that decide how its exchanges can be hidden."""
 
 import dataclasses
+import random
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ from jax import lax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jax_custom_ar._planner._overlap import Aside
 from tests.support.unfused import BF16, F32, normal, rms_norm
 
 
@@ -137,3 +139,9 @@ class Decoder:
         if not self.trains:
             return wrap(lambda *args: self.forward(*args))
         return jax.grad(wrap(loss), (0, 1)) if outside else wrap(jax.grad(loss, (0, 1)))
+
+
+def take_any_way(monkeypatch):
+    """Exchanges run aside in ways that are drawn, since small ones would all take the same."""
+    draws = random.Random(0)
+    monkeypatch.setattr(Aside, "best", lambda own, _: draws.choice([own.usual, *own.others]))

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_custom_ar as car
 from jax_custom_ar._base import _native
-from tests.fuse.decoder import Decoder
+from tests.fuse.decoder import Decoder, take_any_way
 from tests.support import routes
 from tests.support.unfused import assert_close, cuda_text
 
@@ -42,6 +42,7 @@ def starts(text):
 
 def check(ranks, monkeypatch, model, outside=False):
     model = dataclasses.replace(model, devices=(*ranks(np.prod(model.shape)).mesh.devices,))
+    take_any_way(monkeypatch)
     with car.connect(model.mesh, "tp", timeout=20) as connection, jax.set_mesh(model.mesh):
         args, programs = model.arguments(), []
         for setting in "01":
@@ -92,6 +93,13 @@ def test_prefill_is_cut_into_parts_that_need_no_copy():
     assert re.search(
         r"in [23] parts at .*decoder.py.*, projected to save .*\n +behind ", str(report)
     )
+
+
+def test_beside_long_matmuls_an_exchange_keeps_its_epilogue_and_takes_fewer_multiprocessors():
+    text, _ = planned(LARGE)
+    pattern = r'\.start\(.*?call = "(\w+)\(\w+\[1,4096,.*?multiprocessors = (\d+)'
+    budgets = {int(count) for name, count in re.findall(pattern, text) if name != "all_reduce"}
+    assert min(budgets) < 16 < max(budgets)
 
 
 def test_a_gradient_is_summed_beside_the_weights_gradient_in_one_part():

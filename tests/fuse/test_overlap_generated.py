@@ -17,6 +17,7 @@ from jax_custom_ar._fuse import overlap
 from jax_custom_ar._rules import _aside, _primitives, _products, _row_call
 from jax_custom_ar._rules._transposes import retype
 from tests.fuse import test_tangled, test_transformed
+from tests.fuse.decoder import take_any_way
 from tests.fuse.programs import compiled
 from tests.fuse.test_generated import SEEDS, Generated
 from tests.support.unfused import assert_close
@@ -38,11 +39,15 @@ def used(monkeypatch):
     """Counts the stand-ins' calls."""
     counts = collections.Counter()
 
-    def fork(step, plan, *args):
+    def fork(step, plan, placing, *args):
         counts["starts"] += 1
-        results = [*bound(step.params["call"], args[:-1]).values()]
-        others = map(ad.zeros_like_aval, _aside.buffers_of(step)[len(results) :])
-        return [*results, *others, args[-1]]
+        counts["starts with windows"] += bool(placing.results)
+        given = *_aside.call_of(step), _aside.results_of(step, placing), placing
+        *results, ticket = locally(*given, *args)
+        read = [args[place] for place in _aside.only_read(step, placing)]
+        *scratch, partition = _aside.buffers_of(step, placing, [*map(jax.typeof, args)])
+        scratch = map(ad.zeros_like_aval, scratch[len(results) : len(scratch) - len(read)])
+        return [*results, *scratch, *read, ad.zeros_like_aval(partition), ticket]
 
     def join(step, plan, *given):
         return [*given[: len(step.outputs)], given[-1]]
@@ -61,25 +66,25 @@ def used(monkeypatch):
         product = jnp.matmul(left, right, precision="highest", preferred_element_type=like.dtype)
         return [retype(product.reshape(like.shape), like), ticket]
 
-    def locally(call, operands, windows, results, rests, *args):
+    def locally(call, operands, results, placing, *args):
         pairs = zip(operands.items(), args, strict=False)
-        found = bound(call, [taken(a, windows.get(n)).reshape(t.shape) for (n, t), a in pairs])
-        earlier = dict(zip(rests, args[len(operands) :], strict=False))
-        for name, (like, window) in results.items():
-            if window:
-                counts["windows"] += 1
-                whole = earlier.get(name, jnp.nan + ad.zeros_like_aval(like)).ravel()
-                own = retype(found[name].ravel(), like)
-                found[name] = lax.dynamic_update_slice(whole, own, [window.first]).reshape(
-                    like.shape
-                )
-        return [*(retype(found[name], like) for name, (like, _) in results.items()), args[-1]]
+        arrays = [taken(a, placing.operands.get(n)).reshape(t.shape) for (n, t), a in pairs]
+        found, likes = bound(call, arrays), dict(zip(call.results, results, strict=True))
+        earlier = dict(zip(placing.rests, args[len(operands) :], strict=False))
+        for name, window in placing.results.items():
+            counts["windows"] += 1
+            like = likes[name]
+            whole = earlier.get(name, jnp.nan + ad.zeros_like_aval(like)).ravel()
+            own = retype(found[name].ravel(), like)
+            found[name] = lax.dynamic_update_slice(whole, own, [window.first]).reshape(like.shape)
+        return [*(retype(found[name], like) for name, like in likes.items()), args[-1]]
 
     for stand_in in (fork, join, multiply, locally):
         monkeypatch.setattr(_aside, stand_in.__name__, stand_in)
     monkeypatch.setattr(_products, "_DTYPES", (*_products._DTYPES, jnp.float32))
     monkeypatch.setattr(overlap, "_may_overlap", lambda target: target.at_hand)
     monkeypatch.setenv("JAX_CUSTOM_AR_OVERLAP", "1")
+    take_any_way(monkeypatch)
     return counts
 
 
@@ -115,4 +120,5 @@ def test_the_draws_are_hidden_on_every_kind_of_axis(used):
         with generated(seed) as (own, args):
             compiled(own.program(own.fuse), *args)
         hidden |= {own.ranks} if used["starts"] > before else set()
-    assert hidden >= {"shard_map", "auto", "explicit"} and used["windows"]
+    assert hidden >= {"shard_map", "auto", "explicit"}
+    assert used["windows"] > used["starts with windows"] > 0

@@ -14,7 +14,7 @@ from jax_custom_ar._peers._places import Target
 from jax_custom_ar._planner import _overlap
 from jax_custom_ar._planner._overlap import Aside
 from jax_custom_ar._rules import _aside
-from jax_custom_ar._rules._products import is_matmul, matmul_us
+from jax_custom_ar._rules._products import is_matmul, sizes_of
 
 _Planner = Callable[[Iterable[Step]], dict[Step, Aside]]
 
@@ -53,8 +53,8 @@ class Arrangement:
 
 
 def _us(graph: Graph, steps: Iterable[Step], slots: Collection[Slot]) -> float:
-    matmuls = (step for step in steps if is_matmul(graph, step))
-    on_device = sum(map(matmul_us, matmuls)) + sum(slot.cost_us for slot in slots)
+    matmuls = (sizes_of(step).us() for step in steps if is_matmul(graph, step))
+    on_device = sum(matmuls) + sum(slot.cost_us for slot in slots)
     return max(on_device, _overlap.HOST_US * sum(bool(slot.matmuls) for slot in slots))
 
 

@@ -1,12 +1,14 @@
 """Chooses the matmuls that run beside each exchange. One exchange is under way at a time."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 
 from jax_custom_ar._ir._graph import Graph
 from jax_custom_ar._ir._program import Step
-from jax_custom_ar._planner._overlap import Aside
-from jax_custom_ar._rules._products import is_matmul, matmul_us
+from jax_custom_ar._planner._overlap import Aside, Way
+from jax_custom_ar._planner._waves import Matmul
+from jax_custom_ar._rules._products import is_matmul, sizes_of
 
 # A matmul's operands take memory while it waits for an exchange to run beside.
 _MOST_CALLS_WAITED = 2
@@ -19,13 +21,22 @@ class Slot:
 
     aside: Aside
     matmuls: tuple[Step, ...] = ()
+    is_part: bool = False
+
+    @functools.cached_property
+    def beside(self) -> list[Matmul]:
+        return [*map(sizes_of, self.matmuls)]
+
+    @functools.cached_property
+    def way(self) -> Way:
+        return self.aside.best(self.beside) if self.matmuls else self.aside.usual
 
     @property
     def cost_us(self) -> float:
         """What the exchange adds to the program's time."""
-        if not self.matmuls:
-            return self.aside.in_turn_us
-        return self.aside.cost_us(sum(map(matmul_us, self.matmuls)))
+        if self.matmuls:
+            return self.way.cost_us(self.beside)
+        return self.aside.part_in_turn_us if self.is_part else self.aside.in_turn_us
 
     @property
     def is_hidden(self) -> bool:
@@ -67,21 +78,18 @@ def slots_of(
             before[other] = min(before[other], before[step])
     free, slots = dict.fromkeys(sorted(matmuls, key=before.__getitem__)), {}
     for step, turn in turns.items():
-        aside, taken, us = exchanges[step], list[Step](), 0.0
-        for matmul in free:
-            if (
-                not turn - parts.get(step, _MOST_CALLS_WAITED)
-                <= after[matmul]
-                < turn
-                < before[matmul]
-            ):
-                continue
+        aside, waited = exchanges[step], parts.get(step, _MOST_CALLS_WAITED)
+        choices = [Slot(aside, (), step in parts)]
+        for matmul in (m for m in free if turn - waited <= after[m] < turn < before[m]):
+            fewer = choices[-1]
+            taken, more = fewer.matmuls, Slot(aside, (*fewer.matmuls, matmul), fewer.is_part)
             ready = all(m in taken or m not in free or before[m] <= turn for m in needs[matmul])
-            more = us + matmul_us(matmul)
-            if ready and (aside.cost_us(more) < aside.cost_us(us) or (aside.forced and not taken)):
-                taken, us = [*taken, matmul], more
-        slot = Slot(aside, tuple(taken))
-        slots[step] = slot if aside.forced or slot.cost_us < aside.in_turn_us else Slot(aside)
+            # For the sake of a slower way it takes no matmul that a later exchange could use.
+            needed = aside.usual.cost_us(more.beside) < aside.usual.cost_us(fewer.beside) - 1
+            if ready and (needed or before[matmul] == turn + 1 or (aside.forced and not taken)):
+                choices.append(more)
+        slot = min(choices[1:] or choices, key=lambda own: own.cost_us)
+        slots[step] = slot if aside.forced or slot.cost_us < choices[0].cost_us else choices[0]
         for matmul in slots[step].matmuls:
             del free[matmul]
     return slots

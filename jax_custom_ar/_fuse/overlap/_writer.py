@@ -1,11 +1,11 @@
 """Writes an arranged program: each start, the matmuls beside it, and its finish.
 
-A sum's epilogue follows the finish. Where it and its readers take parts of the rows, they work
-inside the whole arrays, which then need not be cut up or put together.
+Where starts, epilogues and matmuls take parts of the rows, they work inside the whole arrays, which
+then need not be cut up or put together.
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,9 +19,9 @@ from jax_custom_ar._fuse.overlap._slots import Slot, earlier_steps
 from jax_custom_ar._ir._graph import Graph, dtype, shape
 from jax_custom_ar._ir._program import Program, Step, Value
 from jax_custom_ar._rules import _aside, _primitives
-from jax_custom_ar._rules._aside import Window
 from jax_custom_ar._rules._products import Product, is_matmul
 from jax_custom_ar._rules._transposes import retype
+from jax_custom_ar._rules._windows import Placing, Window
 
 _EPILOGUE = "epilogue"
 _ALIGNMENT = 16
@@ -31,10 +31,10 @@ def _sum(call: Call, x: Any) -> list[Any]:
     return [_primitives.bind(call, {"x": x})["sum"]]
 
 
-def _as_planned(graph: Graph, step: Step, slot: Slot, is_part: bool) -> list[Step]:
-    """The exchange, and then its epilogue if that runs apart. For one part it does if for any."""
+def _as_planned(graph: Graph, step: Step, slot: Slot) -> list[Step]:
+    """The exchange, and then its epilogue if that runs apart, as it does for a part in turn."""
     call, (x, *operands) = step.params["call"], step.inputs
-    if not ((slot.matmuls or is_part) and slot.aside.epilogue_us):
+    if not ((slot.matmuls or slot.is_part) and slot.way.epilogue_us):
         residual = dict(zip(call.operands, step.inputs, strict=True)).get("residual")
         # XLA would copy one that is read again.
         free = call.in_place and residual is not None and graph.has_one_use(residual)
@@ -60,8 +60,8 @@ class _Windows:
       written: the wholes whose parts are made in them.
     """
 
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
+    def __init__(self, graph: Graph, started: Container[Step]) -> None:
+        self._graph, self._started = graph, started
         self._places: dict[Value, tuple[Value, Window]] = {}
         self.written: set[Value] = set()
         for step in (step for step in graph.program.steps if step.name in (PART, WHOLE)):
@@ -78,20 +78,26 @@ class _Windows:
         """Whether only calls of ours make and read its parts."""
         graph = self._graph
 
+        def is_placed(step: Step | None) -> bool:
+            return step is not None and (step.name == _EPILOGUE or step in self._started)
+
         def is_taken(var: Any) -> bool:
             return var not in graph.outputs and all(
                 step is whole
-                or step.name == _EPILOGUE
+                or is_placed(step)
                 or (is_view(step) and is_taken(step.outputs[0]))
                 or (is_matmul(graph, step) and Product.of(graph, step).takes_as_stored(var))
                 for step in graph.users[var]
             )
 
-        return all(graph.maker(part, _EPILOGUE) and is_taken(part) for part in whole.inputs)
+        return all(is_placed(graph.maker(part)) and is_taken(part) for part in whole.inputs)
 
     def place_of(self, value: Value) -> tuple[Value, Window] | None:
         origin = self._graph.behind(value, is_view)
         return self._places.get(origin) if isinstance(origin, Var) else None
+
+    def whole_of(self, value: Value) -> Value:
+        return (self.place_of(value) or [value])[0]
 
     def is_written(self, value: Value) -> bool:
         place = self.place_of(value)
@@ -104,9 +110,9 @@ class _Windows:
 class _Writer:
     """A ticket passes through the steps whose order matters. XLA places all others."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, started: Container[Step]) -> None:
         self._graph = Graph(program)
-        self._earlier, self._windows = earlier_steps(self._graph), _Windows(self._graph)
+        self._earlier, self._windows = earlier_steps(self._graph), _Windows(self._graph, started)
         self._written: set[Step] = set()
         self._latest: dict[Value, Var] = {}  # of each whole whose parts are being made
         self._spare = 0  # the multiprocessors of the exchange that is under way
@@ -156,47 +162,62 @@ class _Writer:
         )
         self._in_turn(step, partial(product, self._spare, windows), sides, step.outputs)
 
-    def _write_epilogue(self, step: Step) -> None:
-        call: Call
-        call, types = _aside.call_of(step)
+    def _placed(self, step: Step) -> tuple[Placing, list[Value]]:
+        """A call's windows, and the arrays that it takes: its operands', and then the rests."""
+        call: Call = step.params["call"]
         read = dict(zip(call.operands, map(self._read, step.inputs), strict=True))
-        results: dict[str, tuple[Any, Window | None]] = {}
-        rests: dict[str, Var] = {}
-        outputs = []
-        for name, var in zip(call.results, step.outputs, strict=True):
-            whole, window = self._windows.place_of(var) or (var, None)
-            if whole in self._latest:
-                rests[name] = self._latest[whole]
-            if window:
-                self._latest[whole] = Var(whole.aval)
-            results[name] = whole.aval, window
-            outputs.append(self._latest.get(whole, var))
-        windows = {name: window for name, (_, window) in read.items() if window}
-        work = partial(_aside.locally, call, types, windows, results, [*rests])
-        self._in_turn(
-            step, work, [*(value for value, _ in read.values()), *rests.values()], outputs
+        made = zip(call.results, map(self._windows.place_of, step.outputs), strict=True)
+        places = {name: place for name, place in made if place}
+        rests = {
+            n: self._latest[whole] for n, (whole, _) in places.items() if whole in self._latest
+        }
+        placing = Placing(
+            {name: window for name, (_, window) in read.items() if window},
+            {name: window for name, (_, window) in places.items()},
+            {name: whole.aval for name, (whole, _) in places.items()},
+            [*rests],
         )
+        return placing, [*(value for value, _ in read.values()), *rests.values()]
+
+    def _made(self, step: Step) -> list[Var]:
+        """The arrays that hold a call's results from now on."""
+        for whole, _ in filter(None, map(self._windows.place_of, step.outputs)):
+            self._latest[whole] = Var(whole.aval)
+        return [self._read(var)[0] for var in step.outputs]  # type: ignore[misc]
+
+    def _write_epilogue(self, step: Step) -> None:
+        placing, inputs = self._placed(step)
+        given = *_aside.call_of(step), _aside.results_of(step, placing), placing
+        self._in_turn(step, partial(_aside.locally, *given), inputs, self._made(step))
 
     def write_beside(self, exchange: Step, slot: Slot, waiting: Sequence[Step]) -> None:
         """`waiting` are steps that are ready, and should be put off no longer."""
-        plan, buffers = slot.aside.plan, [*map(Var, _aside.buffers_of(exchange))]
         self.write(self._earlier[exchange])
-        self._in_turn(exchange, partial(_aside.fork, exchange, plan), exchange.inputs, buffers)
+        plan, (placing, inputs) = slot.way.plan, self._placed(exchange)
+        buffers = [*map(Var, _aside.buffers_of(exchange, placing, [v.aval for v in inputs]))]
+        self._in_turn(exchange, partial(_aside.fork, exchange, plan, placing), inputs, buffers)
+        # Steps beside it may write other parts of its arrays, and the finish takes what they leave.
+        read = [exchange.inputs[place] for place in _aside.only_read(exchange, placing)]
+        held = {**dict(enumerate(exchange.outputs)), **dict(enumerate(read, -len(read) - 1))}
+        shared = {at: own for at, own in held.items() if self._windows.is_written(own)}
+        for at, value in shared.items():
+            self._latest[self._windows.whole_of(value)] = buffers[at]
         self._spare = plan.multiprocessors
         self.write([*waiting, *slot.matmuls])
         self._spare = 0
-        self._in_turn(exchange, partial(_aside.join, exchange, plan), buffers, exchange.outputs)
+        given: list[Value] = [*buffers]
+        for at, value in shared.items():
+            given[at] = self._read(value)[0]
+        self._in_turn(exchange, partial(_aside.join, exchange, plan), given, self._made(exchange))
         self._written.add(exchange)
 
 
 def written(arrangement: Arrangement) -> Program:
     program, graph = arrangement.program, Graph(arrangement.program)
-    swaps = {
-        step: _as_planned(graph, step, slot, step in arrangement.origins)
-        for step, slot in arrangement.slots.items()
-    }
+    swaps = {step: _as_planned(graph, step, slot) for step, slot in arrangement.slots.items()}
     steps = tuple(new for step in program.steps for new in swaps.get(step, [step]))
-    writer, waiting = _Writer(program.replace(steps=steps)), list[Step]()
+    started = {swaps[step][0] for step, slot in arrangement.slots.items() if slot.matmuls}
+    writer, waiting = _Writer(program.replace(steps=steps), started), list[Step]()
     for step, slot in arrangement.slots.items():
         exchange, *epilogue = swaps[step]
         if slot.matmuls:
