@@ -188,8 +188,10 @@ def way(pytestconfig):
 
 @pytest.fixture(autouse=True)
 def _quicker_code_generator(request, monkeypatch):
-    """JAX 0.10 also has an older one for CPUs. The tests of arithmetic keep the one users get."""
-    if not request.config.stash[_WAY].is_default or jax.__version_info__ >= (0, 11):
+    """JAX 0.10 also has an older one for CPUs. Tests of plain arithmetic keep the one users get."""
+    kernels = request.config.stash[_WAY].kernels
+    is_arithmetic = kernels == "plain" and request.node.nodeid.startswith(_CACHED)
+    if kernels == "cuda" or is_arithmetic or jax.__version_info__ >= (0, 11):
         return
     usual = compiler.get_compile_options
 
@@ -198,8 +200,7 @@ def _quicker_code_generator(request, monkeypatch):
         options.env_option_overrides += [("xla_cpu_use_fusion_emitters", False)]
         return options
 
-    if not request.node.nodeid.startswith(_CACHED):
-        monkeypatch.setattr(compiler, "get_compile_options", quicker)
+    monkeypatch.setattr(compiler, "get_compile_options", quicker)
 
 
 @pytest.fixture(scope="session")

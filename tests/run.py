@@ -28,6 +28,8 @@ SANITIZERS = ("memcheck", "racecheck", "synccheck", "initcheck")
 QUICK_WAYS = ("default", "emulated-vmap", "emulated-devices")
 _NOTHING_SELECTED = 5
 _FAILURES_SHOWN = 12
+# Compilers free and allocate so much that giving it back to the system costs a tenth of the time.
+_KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,17 +47,21 @@ class Job:
 
 def cpu_jobs(cores):
     # Each time limit leaves room for twice the tests, on two cores that are half as fast.
-    def emulated(ranks, **options):
+    def job(name, arguments, timeout, workers, **launch_options):
+        launch_options["variables"] = _KEEP_MEMORY
+        return Job(name, "cpu", arguments, timeout, workers, launch_options=launch_options)
+
+    def emulated(ranks, workers, **options):
         arguments = (f"--ranks={ranks}", "--kernels=emulated")
-        return Job(f"emulated-{ranks}", "cpu", arguments, 1200, **options)
+        return job(f"emulated-{ranks}", arguments, 1200, workers, **options)
 
     workers = min(cores, 4)
     return [
-        Job("default", "cpu", (), 3000, workers),
-        Job("plain-vmap", "cpu", ("--ranks=vmap", "-m", "not exhaustive"), 600, workers),
-        emulated("vmap", workers=workers),
-        emulated("devices", workers=workers),
-        emulated("processes", launch_options={"processes": 2}),
+        job("default", (), 3000, workers),
+        job("plain-vmap", ("--ranks=vmap", "-m", "not exhaustive"), 600, workers),
+        emulated("vmap", workers),
+        emulated("devices", workers),
+        emulated("processes", 1, processes=2),
     ]
 
 
