@@ -33,7 +33,7 @@ KERNELS = ("plain", "emulated", "cuda")
 MARKERS = (
     "needs(kernels=, ranks=, collectives=False, world=): deselect in ways that lack any of these; "
     "kernels and ranks take a name or several, and collectives means XLA's own",
-    "exhaustive: one of many cases; runs in the default way and under vmap only",
+    "exhaustive: one of many cases; runs under vmap and in the default way only, in shares",
     "sanitize: part of the compact set that runs under compute-sanitizer",
     "download: fetches a model, which a machine with a GPU need not be able to",
 )
@@ -65,6 +65,8 @@ _SLOW = (
     "tests/project/test_example_model.py",
     "tests/rules/test_stored_programs.py",
 )
+# Of the exhaustive cases. Plain JAX takes its share from one end, and the emulator from the other.
+_EXHAUSTIVE_SHARE = {"plain": 1 / 3, "emulated": 2 / 3, "cuda": 1}
 _QUICK_SHARE = {"plain": 1 / 16, "emulated": 1 / 6, "cuda": 1 / 6}
 
 # With plain kernels these tests' programs never call back into the library while they compile, so
@@ -87,6 +89,7 @@ def pytest_addoption(parser):
         help="plain JAX on CPUs, the kernels compiled for the host, or the kernels on a GPU",
     )
     group.addoption("--quick", action="store_true", help="run a fixed sample of the tests")
+    group.addoption("--exhaustive", action="store_true", help="run every case without a GPU too")
     group.addoption("--no-skips", action="store_true", help="fail any test that is skipped")
     group.addoption("--outcomes", metavar="FILE", help="append a JSON line as tests start and end")
 
@@ -154,15 +157,20 @@ def _check_gpus(way):
         raise pytest.UsageError("JAX has one GPU; use --ranks vmap, or python -m tests.launch")
 
 
+def _sample(items, separator, share_of, reverse=False):
+    """A share of each group of names. It goes by hash, so that a new test changes little of it."""
+    groups = collections.defaultdict(list)
+    for item in sorted(items, key=lambda item: zlib.crc32(item.nodeid.encode()), reverse=reverse):
+        groups[item.nodeid.partition(separator)[0]].append(item)
+    shares = (own[: math.ceil(share_of(name) * len(own))] for name, own in groups.items())
+    return set().union(*shares)
+
+
 def _quick(items, way):
-    """A sample by the hash of each name, so that a new test changes little of it."""
-    files = collections.defaultdict(list)
-    for item in sorted(items, key=lambda item: zlib.crc32(item.nodeid.encode())):
-        if not item.nodeid.startswith(_SLOW) and not item.get_closest_marker("download"):
-            files[item.nodeid.partition("::")[0]].append(item)
-    for name, tests in files.items():
-        share = 1 if name in _CHEAP else _QUICK_SHARE[way.kernels]
-        yield from tests[: math.ceil(share * len(tests))]
+    fast = (
+        i for i in items if not (i.nodeid.startswith(_SLOW) or i.get_closest_marker("download"))
+    )
+    return _sample(fast, "::", lambda file: 1 if file in _CHEAP else _QUICK_SHARE[way.kernels])
 
 
 def pytest_collection_modifyitems(config, items):
@@ -170,8 +178,12 @@ def pytest_collection_modifyitems(config, items):
     if way.kernels == "cuda":
         _check_gpus(way)
     chosen = {item for item in items if _selected(item, way)}
+    if not config.option.exhaustive:
+        many = {item for item in chosen if item.get_closest_marker("exhaustive")}
+        share = _EXHAUSTIVE_SHARE[way.kernels]
+        chosen -= many - _sample(many, "[", lambda _: share, reverse=way.kernels != "plain")
     if config.option.quick:
-        chosen = set(_quick(chosen, way))
+        chosen = _quick(chosen, way)
     config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
     items[:] = [item for item in items if item in chosen]
 

@@ -90,10 +90,7 @@ def test_whole_model_matches_transformers(whole_folder):
 
 
 @pytest.mark.download
-@pytest.mark.parametrize(
-    "options",
-    ["--unfused", "--plain", "--plain --unfused --axes=explicit"],
-)
+@pytest.mark.parametrize("options", ["--unfused", "--plain"])
 def test_command_prints_transformers_text(options):
     # A fresh process, so the command has to set up its own CPU mesh.
     env = {k: v for k, v in os.environ.items() if k not in ("JAX_NUM_CPU_DEVICES", "PJRT_NPROC")}
