@@ -166,6 +166,14 @@ def _sample(items, separator, share_of, reverse=False):
     return set().union(*shares)
 
 
+def _is_one_of_many(item, way):
+    """The tests of calls are whole in one way for each kind of kernels."""
+    repeats = not way.is_default and (way.kernels, way.ranks) != ("emulated", "vmap")
+    return item.get_closest_marker("exhaustive") or (
+        repeats and item.nodeid.startswith("tests/call/")
+    )
+
+
 def _quick(items, way):
     fast = (
         i for i in items if not (i.nodeid.startswith(_SLOW) or i.get_closest_marker("download"))
@@ -179,7 +187,7 @@ def pytest_collection_modifyitems(config, items):
         _check_gpus(way)
     chosen = {item for item in items if _selected(item, way)}
     if not config.option.exhaustive:
-        many = {item for item in chosen if item.get_closest_marker("exhaustive")}
+        many = {item for item in chosen if _is_one_of_many(item, way)}
         share = _EXHAUSTIVE_SHARE[way.kernels]
         chosen -= many - _sample(many, "[", lambda _: share, reverse=way.kernels != "plain")
     if config.option.quick:

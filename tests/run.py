@@ -55,7 +55,7 @@ def cpu_jobs(cores):
         arguments = (f"--ranks={ranks}", "--kernels=emulated")
         return job(f"emulated-{ranks}", arguments, 1200, workers, **options)
 
-    workers = min(cores + 1, 4)  # Some tests mostly wait.
+    workers = min(cores, 4)
     return [
         job("default", (), 3000, workers),
         job("plain-vmap", ("--ranks=vmap", "-m", "not exhaustive"), 600, workers),

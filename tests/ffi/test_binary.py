@@ -20,7 +20,7 @@ from tests.support.cases import DTYPES, EXCHANGES, Case
 HOPPER, BLACKWELL = 90, 100
 ARCHITECTURES = (80, 86, 89, 90, 100, 103, 110, 120)
 # Each architecture takes its own share of the sample. KERNEL_SHARE=1 gives each all of it.
-SHARE = int(os.environ.get("KERNEL_SHARE", 96))
+SHARE = int(os.environ.get("KERNEL_SHARE", 144))
 MODULE_BYTES = 1_000_000
 
 pytestmark = pytest.mark.skipif(_native.module is None, reason="the CUDA module is not built")

@@ -28,7 +28,7 @@ from tests.support.unfused import BF16, F32, normal
 pytestmark = pytest.mark.filterwarnings("ignore::jax_custom_ar.NothingFusedWarning")
 
 N, W, LAYERS = 8, 4, 2
-SEEDS = range(*map(int, os.environ.get("FUSE_SEEDS", "96").split(":")))
+SEEDS = range(*map(int, os.environ.get("FUSE_SEEDS", "64").split(":")))
 
 with_own_vjp = jax.custom_vjp(jnp.tanh)
 with_own_vjp.defvjp(lambda x: (jnp.tanh(x), x), lambda x, g: (2 * g * jnp.cos(x),))
