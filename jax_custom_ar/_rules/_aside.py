@@ -1,7 +1,7 @@
 """The custom calls that run an exchange on the side stream, and those that run beside it.
 
 These are bound only while a program is lowered, so no transformation meets them. A *ticket* passes
-through each in turn. Nothing but `join` may read what `fork` gives.
+through each in turn. Until `join`, other calls may use what `fork` gives only outside its windows.
 """
 
 from collections.abc import Mapping, Sequence
@@ -52,7 +52,7 @@ def results_of(step: Step, placing: Placing) -> list[Any]:
     return [placing.wholes.get(name, var.aval) for name, var in pairs]
 
 
-def only_read(step: Step, placing: Placing = NO_WINDOWS) -> list[int]:
+def only_read(step: Step, placing: Placing) -> list[int]:
     """The places of the operands whose buffers no result takes."""
     call = step.params["call"]
     taken = _custom_call.in_place(call, placing)

@@ -1,6 +1,6 @@
 """Every operation, option and strategy against the NumPy oracle, in every way to run ranks.
 
-Cases marked `exhaustive` run in the default way and under vmap; the rest also run where ranks are
+Cases marked `exhaustive` are for the default way and vmap; the rest are also for ranks that are
 processes or devices with kernels, which costs far more a case.
 """
 

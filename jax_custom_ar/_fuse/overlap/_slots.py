@@ -85,6 +85,7 @@ def slots_of(
             taken, more = fewer.matmuls, Slot(aside, (*fewer.matmuls, matmul), fewer.is_part)
             ready = all(m in taken or m not in free or before[m] <= turn for m in needs[matmul])
             # For the sake of a slower way it takes no matmul that a later exchange could use.
+            # A gain of under 1 µs is rounding.
             needed = aside.usual.cost_us(more.beside) < aside.usual.cost_us(fewer.beside) - 1
             if ready and (needed or before[matmul] == turn + 1 or (aside.forced and not taken)):
                 choices.append(more)
