@@ -228,6 +228,13 @@ def pool(way):
     return ways.Pool(way)
 
 
+@pytest.fixture(autouse=True)
+def _no_inherited_connections(request):
+    """Calls and reports plan for whichever connection is open, with its tuning table and limits."""
+    if "pool" not in request.fixturenames:
+        ways.disconnect_all()
+
+
 @pytest.fixture
 def ranks(pool, request):
     """`ranks(world, **connect_options)` gives connected `ways.Ranks`."""

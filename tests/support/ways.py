@@ -11,6 +11,7 @@ import numpy as np
 
 import jax_custom_ar as car
 from jax_custom_ar._measure import ranks as placing
+from jax_custom_ar._peers import _connection
 from jax_custom_ar._peers._rendezvous import Rendezvous
 from tests import many_devices
 from tests.support import oracle
@@ -132,6 +133,15 @@ class Ranks:
         assert after, f"no kernel can run: {self.connection.topology.reason}"
         launches = {rank: (after[rank] - before[rank]) % 2**32 for rank in after}
         assert min(launches.values()) >= at_least, f"ranks ran {launches} kernels, not {at_least}"
+
+
+def disconnect_all():
+    connections = [*_connection._open.values()]
+    had_kernels = any(connection.multiprocessors for connection in connections)
+    for connection in connections:
+        connection.close()
+    if had_kernels:
+        jax.clear_caches()  # Only lowering connects implicitly, and a cached program skips it.
 
 
 class Pool:
